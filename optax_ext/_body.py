@@ -1,0 +1,126 @@
+"""The one body that every backend runs on a leaf: decode, apply the rule, encode."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_ext._storage import MASTER, Formats, is_half
+from optax_ext.formats.bits import Noise, round_to, scramble
+from optax_ext.formats.master_bits import MasterBits
+from optax_ext.rules.base import Rule
+from pallas_kernels.task import Arrays, Scalars, Tile
+
+
+@dataclasses.dataclass(frozen=True)
+class LeafStep:
+    """Maps "grad", "param" and the stored arrays to new stored arrays and "param" or "update".
+
+    A stage whose scalar is absent is left out: "grad_shrink" and "grad_factor", "l2_decay",
+    "decoupled_decay" and "rate". Without a rate, the update is the rule's direction.
+    """
+
+    rule: Rule
+    formats: Formats
+    noisy: bool
+    update_dtype: Any
+    """None to write the parameter itself."""
+    stages: tuple[tuple[str, ...], ...] = ()
+
+    def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+        if jnp.issubdtype(self.formats.dtype, jnp.complexfloating):
+            return self._complex(values, scalars, tile)
+        return self._real(values, scalars, tile, lambda x: x * x)
+
+    def _complex(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+        """Runs on the two parts, stacked along a new first axis."""
+        real = {slot.name for slot, format in self.formats.moments if format.dtype.kind != "c"}
+        parts = {
+            k: x[None] if k in real else jnp.stack([x.real, x.imag]) for k, x in values.items()
+        }
+        formats = dataclasses.replace(self.formats, dtype=self.formats.working_dtype)
+        update_dtype = self.update_dtype and jnp.finfo(self.update_dtype).dtype
+        step = dataclasses.replace(self, formats=formats, update_dtype=update_dtype)
+
+        def square(x: jax.Array) -> jax.Array:
+            return (x * x).sum(0, keepdims=True) if real else x * x
+
+        results = step._real(parts, scalars, tile, square)
+        return {k: x[0] if k in real else lax.complex(x[0], x[1]) for k, x in results.items()}
+
+    def _real(self, values: Arrays, scalars: Scalars, tile: Tile, square: Any) -> Arrays:
+        formats, working = self.formats, self.formats.working_dtype
+        noise = None
+        if self.noisy:
+            index = values["index"] if "index" in values else tile.index()
+            noise = scramble(index + scalars["noise_key"])
+        scalars = {name: x.astype(working) for name, x in scalars.items() if x.dtype.kind == "f"}
+
+        weight = exact = None
+        if "param" in values:
+            weight = exact = values["param"].astype(working)
+        if formats.master:
+            weight = round_to(values[MASTER], formats.dtype) if weight is None else weight
+            exact = formats.master.decode(weight, values[MASTER])
+
+        grad = values["grad"].astype(working)
+        for factor in ("grad_shrink", "grad_factor"):
+            grad = grad * scalars[factor] if factor in scalars else grad
+        grad = _decayed(grad, exact, scalars.get("l2_decay"))
+
+        moments = {name: x.astype(working) for name, x in formats.decode(values, tile).items()}
+        direction, moments = self.rule.direction(grad, moments, scalars, square)
+        results = formats.encode(moments, noise, tile)
+
+        if "rate" not in scalars:
+            return results | {"update": direction.astype(self.update_dtype)}
+        change = -scalars["rate"] * _decayed(direction, exact, scalars.get("decoupled_decay"))
+        if exact is None or weight is None:
+            return results | {"update": change.astype(self.update_dtype)}
+        if self.update_dtype is None:
+            exact += change
+            if isinstance(formats.master, MasterBits):
+                exact = tile.hold(exact)
+            elif noise is None or formats.master:
+                # The conversion rounds to nearest by itself.
+                return (
+                    results
+                    | ({MASTER: exact} if formats.master else {})
+                    | {"param": exact.astype(formats.dtype)}
+                )
+            new_weight, master = self._store(exact, noise)
+            return results | master | {"param": new_weight.astype(formats.dtype)}
+        if not is_half(formats.dtype):
+            return results | {"update": change.astype(self.update_dtype)}
+        return results | self._half_update(weight, exact + change, noise)
+
+    def _store(self, exact: jax.Array, noise: Noise) -> tuple[jax.Array, Arrays]:
+        """The new weight, still in the working dtype, and its master if it has one."""
+        if self.formats.master:
+            weight, master = self.formats.master.encode(exact, noise)
+            return weight, {MASTER: master}
+        return round_to(exact, self.formats.dtype, noise), {}
+
+    def _half_update(self, weight: jax.Array, exact: jax.Array, noise: Noise) -> Arrays:
+        """The update that `optax.apply_updates` turns into the new 16-bit weight."""
+
+        def towards(wanted: jax.Array) -> jax.Array:
+            # Adding -0 changes no weight, not even -0, and inf - inf would be NaN.
+            update = jnp.where(wanted == weight, jnp.float32(-0.0), wanted - weight)
+            return round_to(update, self.update_dtype)
+
+        wanted, master = self._store(exact, noise)
+        if master:
+            # A 16-bit update cannot reach every weight near zero, so aim where it would land.
+            landed = round_to(weight + towards(wanted), self.formats.dtype)
+            wanted, master = self._store(jnp.where(landed == wanted, exact, landed), noise)
+        return master | {"update": towards(wanted).astype(self.update_dtype)}
+
+
+def _decayed(x: jax.Array, weight: Any, decay: jax.Array | None) -> jax.Array:
+    if decay is None:
+        return x
+    # An infinite weight, such as a log-probability of zero, stays as it is rather than become NaN.
+    return x + decay * jnp.where(jnp.abs(weight) == jnp.inf, jnp.zeros((), x.dtype), weight)

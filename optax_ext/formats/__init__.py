@@ -1,0 +1,1 @@
+"""One file for each storage format. Private, and independent of the rules."""

@@ -1,0 +1,82 @@
+"""Rounding and noise, done on the bits so that every backend gives the same answer.
+
+A float conversion would not do: XLA may drop a round trip through a narrower type.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.derivatives import with_slope
+from pallas_kernels.task import wrap_int32
+
+MANTISSA = 23
+MAGNITUDE = 0x7FFFFFFF
+INFINITY = 0x7F800000
+NAN = 0x7FC00000
+ONE = 127 << MANTISSA
+
+Noise = jax.Array | None
+"""32 random bits for each element, or None to round to nearest."""
+
+
+def to_bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def _shift_down(x: jax.Array, places: Any) -> jax.Array:
+    return lax.shift_right_logical(x, jnp.asarray(places, jnp.int32))
+
+
+def scramble(x: jax.Array) -> jax.Array:
+    """A one-to-one hash of int32 counters, with MurmurHash3's finalising constants."""
+    for places, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = (x ^ _shift_down(x, places)) * wrap_int32(multiplier)
+    return x ^ _shift_down(x, 16)
+
+
+def stream(noise: jax.Array, number: int) -> jax.Array:
+    """One of several streams from one hash: an odd multiplier stirs all its bits into the top."""
+    return noise * wrap_int32(pow(0x9E3779B1, number, 2**32))
+
+
+def dither(noise: Noise, places: Any) -> Any:
+    """What to add to an integer so that dropping its lowest `places` bits rounds it."""
+    return 1 << (places - 1) if noise is None else _shift_down(noise, 32 - places)
+
+
+straight_through = with_slope(lambda _: 1)
+"""Differentiates a rounding as the identity, as JAX does a conversion."""
+
+
+@straight_through
+def _round_bfloat16(x: jax.Array, noise: Noise) -> jax.Array:
+    bits = to_bits(x)
+    nudge = 0x7FFF + ((bits >> 16) & 1) if noise is None else dither(noise, 16)
+    # A NaN's payload could carry into the sign.
+    return from_bits(jnp.where(x == x, bits + nudge, jnp.int32(NAN)) & -0x10000)
+
+
+@straight_through
+def _round_float16(x: jax.Array, noise: Noise) -> jax.Array:
+    # Subnormals share the spacing of the lowest binade.
+    spacing = jnp.maximum(to_bits(x) & INFINITY, ONE - (14 << MANTISSA)) - (10 << MANTISSA)
+    steps = x * from_bits(2 * ONE - spacing)
+    whole = jnp.rint(steps)
+    rest = steps - whole
+    if noise is not None:
+        whole += jnp.rint(rest + ((noise >> 16).astype(jnp.float32) + 0.5) * 2.0**-16)
+    return jnp.where(jnp.abs(rest) > 0, whole * from_bits(spacing), x)
+
+
+def round_to(x: jax.Array, dtype: Any, noise: Noise = None) -> jax.Array:
+    """A neighbour of float32 `x` that `dtype` holds exactly, still as a float32."""
+    if dtype == jnp.bfloat16:
+        return _round_bfloat16(x, noise)
+    return _round_float16(x, noise) if dtype == jnp.float16 else x

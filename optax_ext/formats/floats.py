@@ -1,0 +1,25 @@
+"""A moment kept as an ordinary float array."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext.formats.bits import Noise, round_to
+from pallas_kernels.task import Tile
+
+
+@dataclasses.dataclass(frozen=True)
+class Floats:
+    dtype: Any
+    scale_dtype = None
+
+    def decode(self, stored: jax.Array, scale: Any, tile: Tile, bound: Any) -> jax.Array:
+        return stored.astype(jnp.promote_types(stored.dtype, jnp.float32))
+
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: Any) -> tuple[jax.Array, None]:
+        if noise is not None and x.dtype == jnp.float32:
+            x = round_to(x, self.dtype, noise)
+        # A complex moment arrives as its real parts.
+        return x.astype(jnp.finfo(self.dtype).dtype), None

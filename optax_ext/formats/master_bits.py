@@ -1,0 +1,63 @@
+"""A bfloat16 weight's master as the 16 or 8 further bits of a float32.
+
+The weight is the nearest bfloat16, so the bits are a signed distance from it. Ties go away from
+zero: ties to even would need one distance more than 16 bits can hold.
+"""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext.formats.bits import (
+    INFINITY,
+    MAGNITUDE,
+    NAN,
+    Noise,
+    dither,
+    from_bits,
+    straight_through,
+    to_bits,
+)
+
+
+@straight_through
+def _moved(weight: jax.Array, distance: jax.Array) -> jax.Array:
+    bits = to_bits(weight)
+    size = bits & MAGNITUDE
+    # Stale bits under an overwritten weight must not carry it past zero or infinity.
+    moved = jnp.minimum(jnp.maximum(size + distance, 0), INFINITY)
+    return from_bits(jnp.where(size > INFINITY, bits, bits - size + moved))
+
+
+@straight_through
+def _with_bits(_: jax.Array, bits: jax.Array) -> jax.Array:
+    return from_bits(bits)
+
+
+@dataclasses.dataclass(frozen=True)
+class MasterBits:
+    dtype: Any
+
+    @property
+    def _dropped(self) -> int:
+        return 16 - 8 * self.dtype.itemsize
+
+    @property
+    def is_exact(self) -> bool:
+        return not self._dropped
+
+    def init(self, weight: jax.Array) -> jax.Array:
+        return self.encode(weight.astype(jnp.float32), None)[1]
+
+    def decode(self, weight: jax.Array, stored: jax.Array) -> jax.Array:
+        return _moved(weight, stored.astype(jnp.int32) << self._dropped)
+
+    def encode(self, exact: jax.Array, noise: Noise) -> tuple[jax.Array, jax.Array]:
+        """The weight, as a float32, and what is stored beside it."""
+        bits = jnp.where(exact == exact, to_bits(exact), jnp.int32(NAN))
+        if self._dropped:
+            bits = (bits + dither(noise, self._dropped)) & -(1 << self._dropped)
+        nearest = (bits + 0x8000) & -0x10000
+        return _with_bits(exact, nearest), ((bits - nearest) >> self._dropped).astype(self.dtype)

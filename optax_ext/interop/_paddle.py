@@ -1,0 +1,110 @@
+"""From the `state_dict()` of Paddle's Adam, AdamW and Adadelta."""
+
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import optax
+
+from optax_ext.interop._chains import carry_over
+from optax_ext.interop._history import History, check_same_entries
+from optax_ext.interop._naming import Names, Naming, Transposed, to_numpy
+from optax_ext.interop._own import Fresh
+
+_ENTRIES = {
+    "mu": "moment1",
+    "nu": "moment2",
+    "nu_max": "moment2_max",
+    "e_g": "_avg_squared_grad",
+    "e_x": "_avg_squared_update",
+    "b1": "beta1_pow_acc",
+    "b2": "beta2_pow_acc",
+}
+
+
+def _updates(leaf: str, powers: Mapping[str, np.ndarray], hyper: Mapping[str, Any]) -> int:
+    """Paddle keeps no count, only each β to the power of the count plus one."""
+    exponents = [
+        math.log(power) / math.log(power.dtype.type(hyper[rate]))
+        for rate, power in powers.items()
+        if power >= np.finfo(power.dtype).tiny and hyper[rate] > 0
+    ]
+    if not exponents or max(abs(x - round(exponents[0])) for x in exponents) > 0.25:
+        raise ValueError(
+            f"The powers of β of {leaf} do not give a number of updates: they have underflowed, or "
+            "b1 and b2 are not the run's. Correct those, or pass steps=."
+        )
+    return round(exponents[0]) - 1
+
+
+def from_paddle(
+    state_dict: Mapping[str, Any],
+    tx: optax.GradientTransformation,
+    params: Any,
+    *,
+    names: Names = None,
+    transposed: Transposed = (),
+    steps: int | None = None,
+) -> Any:
+    """The state of `tx` that continues a Paddle run. Hyperparameters come from `tx` alone.
+
+    Args:
+        state_dict: The Paddle optimizer's `state_dict()`, with tensors or NumPy arrays.
+        tx: The transformation to continue with.
+        params: The parameters, as they are at this point of the run.
+        names: From a leaf's name to its Paddle parameter's `name`, such as "linear_0.w_0".
+        transposed: As for `from_torch`.
+        steps: The number of steps so far. By default it is worked out from the powers of β, or
+            for Adadelta taken from the rate scheduler.
+    """
+    fresh = Fresh(tx, params)
+    naming = Naming(params, fresh.optimizers, names, transposed)
+    entries = dict(state_dict)
+    masters, scheduler = entries.pop("master_weights", {}), entries.pop("LR_Scheduler", {})
+    # Paddle numbers each key, and each master's name within it, only to make them unique.
+    saved = {re.sub(r"_fp32_master_\d+|_\d+$", "", key): x for key, x in entries.items()}
+    keys = {}
+    for leaf, name in naming.foreign.items():
+        rule = fresh.optimizers[leaf].options.rule
+        wanted = [*fresh.slots(leaf), *rule.decay_rates * rule.corrects_bias]
+        keys[leaf] = {slot: f"{name}_{_ENTRIES[slot]}" for slot in wanted}
+    remedy = "Map each leaf to its Paddle name with names=, and use the same algorithm and amsgrad."
+    expected = [key for own in keys.values() for key in own.values()]
+    check_same_entries(
+        "The Paddle state", [*saved, *(masters.keys() - naming.foreign.values())], expected, remedy
+    )
+
+    powers: dict[str, dict[str, np.ndarray]] = {
+        leaf: {rate: to_numpy(saved[own[rate]]).reshape(()) for rate in ("b1", "b2") if rate in own}
+        for leaf, own in keys.items()
+    }
+    updates = {
+        leaf: _updates(leaf, own, fresh.optimizers[leaf].hyper)
+        for leaf, own in powers.items()
+        if own and steps is None
+    }
+    steps = (
+        max(updates.values(), default=int(scheduler.get("last_epoch", 0)))
+        if steps is None
+        else steps
+    )
+    run = {}
+    for leaf, name in naming.foreign.items():
+        own = keys[leaf]
+        run[leaf] = History(
+            moments={
+                slot: naming.inward(leaf, own[slot], saved[own[slot]]) for slot in fresh.slots(leaf)
+            },
+            updates=updates.get(leaf, steps),
+            steps=steps,
+            master=naming.inward(leaf, f"master_weights[{name!r}]", masters[name])
+            if name in masters
+            else None,
+            tallies={
+                f"paddle_{rate}": np.log(float(x)) if x > 0 else -np.inf
+                for rate, x in powers[leaf].items()
+            },
+        )
+    return carry_over(None, fresh.filled(run), run)

@@ -1,0 +1,121 @@
+"""From and to the `state_dict()` of PyTorch's Adam, AdamW and Adadelta."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import optax
+
+from optax_ext.interop._chains import carry_over
+from optax_ext.interop._history import History, check_same_entries, check_same_meaning, float_leaves
+from optax_ext.interop._naming import Names, Naming, Transposed, to_numpy
+from optax_ext.interop._own import Fresh, read
+
+_ENTRIES = {
+    "mu": "exp_avg",
+    "nu": "exp_avg_sq",
+    "nu_max": "max_exp_avg_sq",
+    "e_g": "square_avg",
+    "e_x": "acc_delta",
+}
+_SAME_ALGORITHM = "Use the same algorithm and amsgrad on both sides."
+
+
+def _locate(
+    state_dict: Mapping[str, Any], naming: Naming
+) -> dict[str, tuple[int, Mapping[str, Any]]]:
+    """Each leaf's index and group."""
+    if not {"state", "param_groups"} <= state_dict.keys():
+        raise ValueError('The dict lacks "state" or "param_groups". Pass optimizer.state_dict().')
+    wanted, places = set(naming.foreign.values()), {}
+    for group in state_dict["param_groups"]:
+        for index, name in zip(
+            group["params"], group.get("param_names", group["params"]), strict=True
+        ):
+            places[str(index) if str(index) in wanted else str(name)] = index, group
+    remedy = "Map each leaf to its PyTorch name or index with names=."
+    check_same_entries("The PyTorch optimizer", places, naming.foreign.values(), remedy)
+    return {leaf: places[name] for leaf, name in naming.foreign.items()}
+
+
+def from_torch(
+    state_dict: Mapping[str, Any],
+    tx: optax.GradientTransformation,
+    params: Any,
+    *,
+    names: Names = None,
+    transposed: Transposed = (),
+) -> Any:
+    """The state of `tx` that continues a PyTorch run. Hyperparameters come from `tx` alone.
+
+    Args:
+        state_dict: The PyTorch optimizer's `state_dict()`, with tensors or NumPy arrays.
+        tx: The transformation to continue with.
+        params: The parameters, as they are at this point of the run.
+        names: From a leaf's name, such as "dense/kernel", to the parameter's index in the
+            PyTorch optimizer, or to its name if that was built from `named_parameters()`.
+            A leaf that is left out has its own name, with dots for slashes.
+        transposed: The leaves whose axes PyTorch has in reverse. Or a dict from a leaf's name to
+            the `axes` for which the leaf is `np.transpose(tensor, axes)`.
+    """
+    fresh = Fresh(tx, params)
+    naming = Naming(params, fresh.optimizers, names, transposed)
+    places = _locate(state_dict, naming)
+    saved = {int(index): entries for index, entries in state_dict["state"].items()}
+    if extra := saved.keys() - {index for index, _ in places.values()}:
+        raise ValueError(f"The state has the extra indices {sorted(extra)}, which are in no group.")
+    updates = {index: int(to_numpy(entries.get("step", 0))) for index, entries in saved.items()}
+    steps, run = max(updates.values(), default=0), {}
+    for leaf, (index, _) in places.items():
+        slots, what = fresh.slots(leaf), f"state[{index}]"
+        if entries := saved.get(index):
+            expected = ["step", *(_ENTRIES[slot] for slot in slots)]
+            check_same_entries(f"{what}, for {leaf},", entries, expected, _SAME_ALGORITHM)
+            moments = {
+                slot: naming.inward(leaf, f"{what}[{_ENTRIES[slot]!r}]", entries[_ENTRIES[slot]])
+                for slot in slots
+            }
+        else:  # PyTorch makes a parameter's state when it first has a gradient.
+            moments = {slot: naming.zeros(leaf) for slot in slots}
+        run[leaf] = History(moments, updates.get(index, 0), steps)
+    return carry_over(None, fresh.filled(run), run)
+
+
+def to_torch(
+    state: Any,
+    tx: optax.GradientTransformation,
+    params: Any,
+    template: Mapping[str, Any],
+    *,
+    names: Names = None,
+    transposed: Transposed = (),
+    as_tensor: Callable[[np.ndarray], Any] = np.asarray,
+) -> dict[str, Any]:
+    """The `state_dict` with which a PyTorch optimizer continues the run of `tx`.
+
+    Args:
+        state: The state of `tx`.
+        tx: The transformation.
+        params: The parameters.
+        template: The `state_dict()` of the receiving optimizer, which supplies the groups.
+        names: As for `from_torch`.
+        transposed: As for `from_torch`.
+        as_tensor: Applied to each NumPy array. `load_state_dict` needs `torch.from_numpy`.
+    """
+    run, weights = read(state, tx, params), float_leaves(params)
+    naming = Naming(params, run, names, transposed)
+    saved = {}
+    for leaf, (index, group) in _locate(template, naming).items():
+        history = run[leaf]
+        slots = (
+            ["e_g", "e_x"]
+            if "rho" in group
+            else ["mu", "nu", *["nu_max"] * group.get("amsgrad", False)]
+        )
+        check_same_entries(f"The state of {leaf}", history.moments, slots, _SAME_ALGORITHM)
+        check_same_meaning(leaf, history, weights[leaf], like_optax=False)
+        arrays = {_ENTRIES[slot]: naming.outward(leaf, x) for slot, x in history.moments.items()}
+        arrays["step"] = np.array(history.updates, np.float32)
+        saved[index] = {entry: as_tensor(x) for entry, x in arrays.items()}
+    return {"state": saved, "param_groups": copy.deepcopy(template["param_groups"])}

@@ -1,0 +1,229 @@
+"""Mosaic GPU kernels that take many flat arrays in one launch.
+
+Each program takes one tile of one array. It branches on the array only to load and to store, so
+the body is compiled once for each tile size rather than once for each array.
+"""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import gpu_memory, gpu_rows, tiling
+from pallas_kernels.gpu_memory import THREADS
+from pallas_kernels.scalar_table import ScalarTable
+from pallas_kernels.task import BLOCK, Arrays, Scalars, Task, Tile
+
+_LOAD_BYTES = 16
+_LOADS_PER_THREAD = 2
+_LOADS_PER_THREAD_IN_A_SUM = 8  # A sum has one operand, so it needs more loads in flight.
+_MOST_TASKS = 32
+_MOST_POINTERS = 500  # CUDA gives a kernel 4096 bytes of arguments.
+
+
+@dataclasses.dataclass(frozen=True)
+class _Cut:
+    """One tile size: which memory a program addresses, and how its threads share that."""
+
+    size: int
+    vector: int
+    blockwise: bool
+
+    @property
+    def layout(self) -> Any:
+        if self.blockwise:
+            return gpu_memory.blocks_layout(self.vector)
+        if self.size == 1:
+            return None
+        return plgpu.Layout.WG_STRIDED((self.size,), vec_size=self.vector)
+
+    def window(self, ref: Any, start: jax.Array) -> Any:
+        if self.blockwise:
+            return ref.at[pl.ds(lax.div(start, jnp.int32(BLOCK)), self.size // BLOCK)]
+        return ref.at[start if self.size == 1 else pl.ds(start, self.size)]
+
+    def load(self, ref: Any, start: jax.Array) -> jax.Array:
+        per_block = self.blockwise and len(ref.shape) == 1
+        layout = self.layout.reduce(1) if per_block else self.layout
+        return gpu_memory.load(self.window(ref, start), layout)
+
+    def index(self, task: Task, start: jax.Array) -> jax.Array:
+        local = start
+        if self.blockwise:
+            shape = (self.size // BLOCK, BLOCK)
+            local += gpu_memory.iota(shape, 0, self.layout) * BLOCK
+            local += gpu_memory.iota(shape, 1, self.layout)
+        elif self.size > 1:
+            local += gpu_memory.iota((self.size,), 0, self.layout)
+        return gpu_memory.strided(task, local)
+
+    def tile(self, index: jax.Array) -> Tile:
+        if self.blockwise:
+            return gpu_memory.blocks_tile(self.size // BLOCK, self.layout, lambda: index)
+        return Tile(lambda: index)
+
+
+def _plan(tasks: Sequence[Task], loads: int) -> list[tuple[_Cut, tiling.Pass]]:
+    blockwise = bool(tasks[0].blocks)
+    vector = _LOAD_BYTES // max(x.dtype.itemsize for x in tasks[0].elements.values())
+    # Mosaic GPU has no masked access, so a ragged end takes one program for each element.
+    vectors = {THREADS * vector * loads: vector, THREADS: 1, 1: 1}
+    passes = tiling.cover([task.size for task in tasks], list(vectors))
+    return [(_Cut(each.tile, vectors[each.tile], blockwise), each) for each in passes]
+
+
+def _programs(plan: Sequence[tuple[_Cut, tiling.Pass]]) -> int:
+    return plan[-1][1].stop
+
+
+def _flatten(task: Task) -> Arrays:
+    shape = (-1, BLOCK) if task.blocks else (-1,)
+    elements = {name: x.reshape(shape) for name, x in task.elements.items()}
+    return elements | {name: x.ravel() for name, x in task.blocks.items()}
+
+
+def _on_own_array(
+    program: jax.Array, tiles: tiling.Pass, action: Callable[[int, jax.Array], Any]
+) -> Any:
+    """Calls `action(member, first element)` for the one tile that is this program's."""
+
+    def branch(run: tiling.Run) -> Any:
+        return action(run.member, (program - run.first_program) * tiles.tile + run.first_element)
+
+    passed = [(program >= run.first_program).astype(jnp.int32) for run in tiles.runs[1:]]
+    return lax.switch(
+        sum(passed, jnp.int32(0)), [functools.partial(branch, run) for run in tiles.runs]
+    )
+
+
+def _for_each_cut(
+    program: jax.Array,
+    plan: Sequence[tuple[_Cut, tiling.Pass]],
+    work: Callable[[_Cut, tiling.Pass], None],
+) -> None:
+    for cut, tiles in plan:
+        within = (program >= tiles.start) & (program < tiles.stop)
+        pl.when(within)(functools.partial(work, cut, tiles))
+
+
+@functools.partial(jax.jit, static_argnames="interpret")
+def _update(
+    tasks: list[Task], table: ScalarTable, rows: jax.Array, *, interpret: bool
+) -> list[Arrays]:
+    first, plan = tasks[0], _plan(tasks, _LOADS_PER_THREAD)
+    results = first.result_dtypes(table.example())
+    flat = [_flatten(task) for task in tasks]
+    in_place = [{k: jax.new_ref(x) for k, x in arrays.items() if k in results} for arrays in flat]
+    read_only = [{k: x for k, x in arrays.items() if k not in results} for arrays in flat]
+    fresh = [
+        {
+            name: jax.ShapeDtypeStruct(arrays[next(iter(first.elements))].shape, dtype)
+            for name, dtype in results.items()
+            if name not in arrays
+        }
+        for arrays in flat
+    ]
+
+    def kernel(program: jax.Array, words: Any, rows: Any, inputs: Any, *outputs: Any) -> None:
+        def work(cut: _Cut, tiles: tiling.Pass) -> None:
+            def load(member: int, start: jax.Array) -> tuple[Arrays, jax.Array, jax.Array]:
+                refs = inputs[member] | in_place[member]
+                index = start if first.strides is None else cut.index(tasks[member], start)
+                return {k: cut.load(ref, start) for k, ref in refs.items()}, index, rows[member]
+
+            values, index, row = _on_own_array(program, tiles, load)
+            new = first.body(values, table.read(words, row), cut.tile(index))
+
+            def store(member: int, start: jax.Array) -> None:
+                for name, ref in (in_place[member] | outputs[member]).items():
+                    gpu_memory.store(cut.window(ref, start), new[name])
+
+            _on_own_array(program, tiles, store)
+
+        pl.when(table.is_enabled(words))(lambda: _for_each_cut(program, plan, work))
+
+    run = gpu_memory.launch(kernel, _programs(plan), fresh, name="update", interpret=interpret)
+    written = run(table.words, rows, read_only)
+    return [
+        {
+            name: x.reshape(task.blocks[name].shape if name in task.blocks else task.shape)
+            for name, x in (outputs | {k: jax.freeze(ref) for k, ref in refs.items()}).items()
+        }
+        for task, refs, outputs in zip(tasks, in_place, written, strict=True)
+    ]
+
+
+@functools.partial(jax.jit, static_argnames="interpret")
+def _add_up(tasks: list[Task], sums: Arrays, first: jax.Array, *, interpret: bool) -> Arrays:
+    """Writes each program's sums into `sums`, from position `first` on."""
+    plan = _plan(tasks, _LOADS_PER_THREAD_IN_A_SUM)
+    refs = {name: jax.new_ref(x) for name, x in sums.items()}
+
+    def kernel(program: jax.Array, first: Any, inputs: Any) -> None:
+        def work(cut: _Cut, tiles: tiling.Pass) -> None:
+            def load(member: int, start: jax.Array) -> Arrays:
+                return {name: cut.load(ref, start) for name, ref in inputs[member].items()}
+
+            values = _on_own_array(program, tiles, load)
+            for name, x in tasks[0].body(values, {}, cut.tile(program)).items():
+                refs[name][first[0] + program] = x.sum() if x.ndim else x
+
+        _for_each_cut(program, plan, work)
+
+    run = gpu_memory.launch(kernel, _programs(plan), (), name="total", interpret=interpret)
+    run(first, [_flatten(task) for task in tasks])
+    return {name: jax.freeze(ref) for name, ref in refs.items()}
+
+
+def _groups(tasks: dict[int, Task]) -> Iterator[list[int]]:
+    """The keys of tasks that can share a launch."""
+    kinds = collections.defaultdict(list)
+    for key, task in tasks.items():
+        dtypes = frozenset((name, x.dtype) for name, x in task.operands.items())
+        kinds[task.body, dtypes, task.strides is None].append(key)
+    for (_, dtypes, _), keys in kinds.items():
+        # An array that is updated in place is both an argument and a result.
+        limit = min(_MOST_TASKS, _MOST_POINTERS // (2 * len(dtypes) + 1))
+        for group in tiling.launches([tasks[key].size for key in keys], limit):
+            yield [keys[position] for position in group]
+
+
+def run(tasks: Sequence[Task], scalars: Scalars, *, interpret: bool) -> list[Arrays]:
+    """Runs the tasks in as few launches as the kernel argument limit allows."""
+    table = ScalarTable.pack(scalars)
+    results, flat = {}, {}
+    for position, task in enumerate(tasks):
+        if task.blocks and not task.has_flat_blocks:
+            row = np.array([task.row], np.int32)
+            results[position] = gpu_rows.update(task.anonymous(), table, row, interpret=interpret)
+        else:
+            flat[position] = task
+    for group in _groups(flat):
+        rows = np.array([tasks[position].row for position in group], np.int32)
+        members = [tasks[position].anonymous() for position in group]
+        results.update(zip(group, _update(members, table, rows, interpret=interpret), strict=True))
+    return [results[position] for position in range(len(tasks))]
+
+
+def total(tasks: Sequence[Task], *, interpret: bool) -> Arrays:
+    """The sum of each result over all elements of all tasks."""
+    groups = [[tasks[position] for position in group] for group in _groups(dict(enumerate(tasks)))]
+    starts = np.cumsum(
+        [0, *(_programs(_plan(group, _LOADS_PER_THREAD_IN_A_SUM)) for group in groups)]
+    )
+    # All launches fill one array, which one more launch then adds up.
+    sums = {
+        name: lax.empty((int(starts[-1]),), dtype)
+        for name, dtype in tasks[0].result_dtypes({}).items()
+    }
+    for group, start in zip(groups, starts, strict=False):
+        sums = _add_up(group, sums, np.array([start], np.int32), interpret=interpret)
+    return jax.tree.map(jnp.sum, sums)

@@ -1,0 +1,71 @@
+"""What the Mosaic GPU kernels share: global memory access, register layouts and the launch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import tiling
+from pallas_kernels.derivatives import without_derivatives
+from pallas_kernels.task import BLOCK, Task, Tile, wrap_int32
+
+THREADS = 128
+WARPS = 4
+
+
+def load(window: Any, layout: Any) -> jax.Array:
+    """Reads straight into registers. Without a layout, every thread reads the one element."""
+    return window[...] if layout is None else plgpu.load(window, layout=layout, optimized=False)
+
+
+def store(window: Any, value: jax.Array) -> None:
+    # From JAX 0.12 on, a plain assignment refuses narrow transfers.
+    if value.ndim and hasattr(plgpu, "store"):
+        plgpu.store(window, value, optimized=False)
+    else:
+        window[...] = value
+
+
+def iota(shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:
+    return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)
+
+
+def strided(task: Task, flat: jax.Array) -> jax.Array:
+    """Positions under the task's strides, from flat positions in its own arrays."""
+    jumps = tiling.index_jumps(task.shape, task.strides or ())
+    return sum((lax.div(flat, jnp.int32(period)) * wrap_int32(by) for period, by in jumps), flat)
+
+
+def blocks_layout(vector: int) -> Any:
+    """One block to a row and each row within a warp, so that its maximum needs only shuffles."""
+    if vector == 1:
+        tiles = plgpu.Tiling(((WARPS, BLOCK), (1,)))
+        return plgpu.Layout.TILED(tiles, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+    tiles = plgpu.Tiling(((WARPS * vector, BLOCK), (vector, BLOCK), (vector,)))
+    return plgpu.Layout.TILED(tiles, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def blocks_tile(rows: int, layout: Any, index: Callable[[], jax.Array]) -> Tile:
+    def spread(x: jax.Array) -> jax.Array:
+        return plgpu.layout_cast(lax.broadcast_in_dim(x, (rows, BLOCK), (0,)), layout)
+
+    return Tile(index, lambda x: x.max(axis=1), spread)
+
+
+def launch(
+    kernel: Callable[..., None], programs: int, out_type: Any, *, name: str, interpret: bool
+) -> Any:
+    """A callable that runs `kernel(program, *inputs, *outputs)` once for each program."""
+    return plgpu.kernel(
+        without_derivatives()(lambda *refs: kernel(lax.axis_index("program"), *refs)),
+        out_type=out_type,
+        grid=(programs,),
+        grid_names=("program",),
+        kernel_name=name,
+        # Lane semantics skip layout inference, which is slow on a kernel with many arrays.
+        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        interpret=plgpu.InterpretGPUParams() if interpret else None,
+    )

@@ -1,0 +1,133 @@
+"""Runs a function on each device's own shards, where it is known how the arrays are split."""
+
+import collections
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, Sharding
+
+from pallas_kernels.task import BLOCK, row_major_strides, wrap_int32
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """How an array is split. Without `axes`, it is whole or its split is left to XLA."""
+
+    mesh: AbstractMesh
+    axes: tuple[tuple[str, ...], ...] | None = None
+    """For each axis of the array, the mesh axes that split it."""
+
+    @classmethod
+    def of(cls, array: Any, given: Sharding | PartitionSpec | None = None) -> "Placement":
+        """The placement that an array's type shows on an explicit mesh, or else the one given."""
+        sharding = jax.typeof(array).sharding
+        mesh = jax.sharding.get_abstract_mesh() if sharding.mesh.empty else sharding.mesh
+        if isinstance(given, NamedSharding):
+            mesh, given = given.mesh.abstract_mesh if mesh.empty else mesh, given.spec
+        if isinstance(given, PartitionSpec) and mesh.empty and any(given):
+            raise ValueError(
+                "a PartitionSpec needs a mesh. Pass a NamedSharding, or use jax.set_mesh."
+            )
+        spec = sharding.spec if mesh.are_all_axes_explicit else given
+        if not isinstance(spec, PartitionSpec):
+            return cls(mesh)
+        if len(spec) > len(sharding.spec):
+            raise ValueError(f"{spec} has more entries than the array has axes. Shorten it.")
+        partly_manual = mesh.manual_axes and not mesh.are_all_axes_manual
+        if mesh.empty or partly_manual:
+            return cls(mesh)
+        entries = [*spec, *[None] * (len(sharding.spec) - len(spec))]
+        return cls(mesh, tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries))
+
+    @property
+    def needs_shard_map(self) -> bool:
+        return self.axes is not None and not self.mesh.manual_axes
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return PartitionSpec(*(names or None for names in self.axes or ()))
+
+    def shards(self, axis: int) -> int:
+        return math.prod(self.mesh.shape[name] for name in self.axes[axis]) if self.axes else 1
+
+    def local_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape that a function sees under `on_shards`."""
+        if not self.needs_shard_map:
+            return shape
+        return tuple(side // self.shards(axis) for axis, side in enumerate(shape))
+
+    def keeps_blocks_whole(self, shape: tuple[int, ...]) -> bool:
+        return self.shards(-1) == 1 or self.local_shape(shape)[-1] % BLOCK == 0
+
+    def for_blocks(self, shape: tuple[int, ...]) -> "Placement":
+        """This placement, or if it cuts through blocks, one that leaves the split to XLA."""
+        return self if self.keeps_blocks_whole(shape) else Placement(self.mesh)
+
+    def strides(self, local_shape: tuple[int, ...]) -> tuple[int, ...]:
+        """The strides of the whole array."""
+        return row_major_strides(tuple(n * self.shards(a) for a, n in enumerate(local_shape)))
+
+    def shard_index(self, axis: int) -> jax.Array | int:
+        return lax.axis_index(self.axes[axis]) if self.axes and self.axes[axis] else 0
+
+    def splitting_axes(self, shard: jax.Array) -> frozenset[str]:
+        """The mesh axes over which a sum of shards has to be completed."""
+        if self.axes is not None:
+            return frozenset(name for names in self.axes for name in names)
+        return jax.typeof(shard).manual_axis_type.varying
+
+    def is_blind(self) -> bool:
+        """Whether this is inside a `shard_map` that does not say which arrays it splits."""
+        manual = [name for name in self.mesh.manual_axes if self.mesh.shape[name] > 1]
+        if self.axes is not None or not manual:
+            return False
+        return not jax.typeof(lax.axis_index(manual[0])).manual_axis_type.varying
+
+
+def origins(shards: dict[int, tuple[Placement, tuple[int, ...]]], rows: int) -> Any:
+    """For each row, where this device's shard of that shape starts in the whole flat array."""
+    steps: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(rows, np.int32))
+    for row, (placement, shape) in shards.items():
+        for names, side, stride in zip(
+            placement.axes or (), shape, placement.strides(shape), strict=False
+        ):
+            step = side * stride
+            for name in reversed(names):
+                steps[name][row] = wrap_int32(step)
+                step *= placement.mesh.shape[name]
+    return sum(lax.axis_index(name) * jnp.asarray(step) for name, step in steps.items())
+
+
+def _as_specified(tree: Any, specs: Any, mesh: AbstractMesh) -> Any:
+    if not mesh.are_all_axes_explicit:
+        return tree
+    return jax.tree.map(lambda s, x: jax.reshard(x, NamedSharding(mesh, s)), specs, tree)
+
+
+def on_shards(
+    function: Callable[..., Any],
+    placement: Placement,
+    args: Sequence[Any],
+    in_specs: Sequence[Any],
+    out_specs: Any,
+) -> Any:
+    """Calls `function` on each device's shards if the placement is known, else on whole arrays."""
+    mesh = placement.mesh
+    if placement.needs_shard_map:
+        mapped = jax.shard_map(
+            function, mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False
+        )
+        return mapped(*_as_specified(tuple(args), tuple(in_specs), mesh))
+    if AxisType.Explicit in mesh.axis_types:
+        with jax.sharding.use_abstract_mesh(mesh):
+            automatic = jax.sharding.auto_axes(
+                function, axes=mesh.explicit_axes, out_sharding=out_specs
+            )
+            return automatic(*args)
+    return function(*args)

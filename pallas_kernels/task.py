@@ -1,0 +1,114 @@
+"""What a backend is asked to do: one body over arrays of one shape."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+BLOCK = 32
+"""Neighbours along the last axis that share one element of a per-block array."""
+
+ENABLED = "enabled"
+"""The scalar that, where present and zero, leaves every array as it was."""
+
+Arrays = dict[str, jax.Array]
+Scalars = dict[str, jax.Array]
+"""Each entry has shape (), or holds one value for each `Task.row`."""
+
+
+def _without_blocks(_: jax.Array) -> jax.Array:
+    raise TypeError("This task has no per-block arrays.")
+
+
+class Tile(NamedTuple):
+    """What a body may ask about the piece of the arrays that it holds."""
+
+    index: Callable[[], jax.Array]  # type: ignore[assignment]
+    """Each element's position under `Task.strides`, as an int32 that wraps."""
+    block_max: Callable[[jax.Array], jax.Array] = _without_blocks
+    """The largest of each block of non-negative int32 values."""
+    spread: Callable[[jax.Array], jax.Array] = _without_blocks
+    """Each block's int32 value, repeated for its elements."""
+    hold: Callable[[jax.Array], jax.Array] = lambda x: x
+    """Marks a value that several results need, and that is better kept than recomputed."""
+
+
+class Body(Protocol):
+    """A hashable, elementwise function. A result named like an operand overwrites it."""
+
+    @property
+    def stages(self) -> tuple[tuple[str, ...], ...]:
+        """Groups of results that must be finished, in turn, before the rest is overwritten."""
+
+    def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays: ...
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A body and its operands."""
+
+    elements: Arrays
+    blocks: Arrays
+    body: Body = dataclasses.field(metadata={"static": True})
+    strides: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    """Strides of the whole array that this is a shard of. None if the body needs no index."""
+    row: int = dataclasses.field(default=0, metadata={"static": True})
+    fusible: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether XLA could fuse the body with its neighbours, and move fewer bytes than a kernel."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return max((x.shape for x in self.elements.values()), key=len)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def operands(self) -> Arrays:
+        return self.elements | self.blocks
+
+    @property
+    def has_flat_blocks(self) -> bool:
+        """Whether the flattened arrays are whole groups of four full blocks."""
+        return self.shape[-1] % BLOCK == 0 and self.size % (4 * BLOCK) == 0
+
+    def anonymous(self) -> "Task":
+        """The task without its row, so that equal tasks share one trace."""
+        return dataclasses.replace(self, row=0)
+
+    def result_dtypes(self, scalars: Scalars) -> dict[str, jnp.dtype]:
+        def probe(operands: Arrays, scalars: Scalars) -> Arrays:
+            tile = Tile(lambda: jnp.int32(0), lambda x: x, lambda x: x)
+            return self.body(operands, scalars, tile)
+
+        unit = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), (self.operands, scalars))
+        return {name: x.dtype for name, x in jax.eval_shape(probe, *unit).items()}
+
+
+def blocks_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of a per-block array. The last block of a row may be short."""
+    return (*shape[:-1], -(-shape[-1] // BLOCK))
+
+
+def row_major_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def wrap_int32(value: int) -> int:
+    return (value + 2**31) % 2**32 - 2**31
+
+
+def strided_index(shape: tuple[int, ...], strides: tuple[int, ...]) -> jax.Array:
+    """The sum over the axes of position times stride."""
+    terms = (
+        lax.broadcasted_iota(jnp.int32, shape, axis) * wrap_int32(stride)
+        for axis, stride in enumerate(strides)
+    )
+    return functools.reduce(jnp.add, terms, jnp.zeros(shape, jnp.int32))

@@ -1,0 +1,75 @@
+"""How arrays are cut into launches, programs and blocks. Plain Python."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+
+class Run(NamedTuple):
+    """Consecutive programs of a launch, each of which takes one tile of one array."""
+
+    member: int
+    first_program: int
+    first_element: int
+
+
+class Pass(NamedTuple):
+    """The programs from `start` up to `stop`, which all take tiles of one size."""
+
+    tile: int
+    start: int
+    stop: int
+    runs: tuple[Run, ...]
+
+
+def cover(sizes: Sequence[int], tiles: Sequence[int]) -> list[Pass]:
+    """Covers flat arrays exactly once: with the first tile size while it fits, then the next."""
+    passes, program = [], 0
+    covered = [0] * len(sizes)
+    for tile in tiles:
+        start, runs = program, []
+        for member, size in enumerate(sizes):
+            if count := (size - covered[member]) // tile:
+                runs.append(Run(member, program, covered[member]))
+                program += count
+                covered[member] += count * tile
+        if runs:
+            passes.append(Pass(tile, start, program, tuple(runs)))
+    if covered != list(sizes):
+        raise ValueError(f"Tiles of {tiles} elements cannot cover arrays of {sizes}.")
+    return passes
+
+
+def launches(sizes: Sequence[int], limit: int) -> list[list[int]]:
+    """Splits positions into groups of at most `limit`. Sorting makes many groups identical."""
+    order = sorted(range(len(sizes)), key=sizes.__getitem__)
+    return [order[start : start + limit] for start in range(0, len(order), limit)]
+
+
+def round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def block_shape(shape: Sequence[int], multiples: Sequence[int], budget: int) -> tuple[int, ...]:
+    """A block of at most `budget` padded elements, as long as possible along the minor axes.
+
+    Each side is the whole axis or a multiple of that axis's entry in `multiples`.
+    """
+    block: list[int] = []
+    for axis in reversed(range(len(shape))):
+        size, multiple = shape[axis], multiples[axis]
+        longest = max(budget // math.prod(multiples[:axis]) // multiple, 1) * multiple
+        pieces = -(-size // longest)
+        side = size if pieces == 1 else round_up(-(-size // pieces), multiple)
+        block.insert(0, side)
+        budget //= round_up(side, multiple)
+    return tuple(block)
+
+
+def index_jumps(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Pairs (period, jump): a shard's flat index `i` is `i + sum(i // period * jump)` overall."""
+    pairs = [
+        (math.prod(shape[axis:]), strides[axis - 1] - shape[axis] * strides[axis])
+        for axis in range(1, len(shape))
+    ]
+    return [(period, jump) for period, jump in pairs if jump]

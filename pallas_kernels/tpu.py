@@ -1,0 +1,191 @@
+"""A Pallas TPU kernel that streams one task through VMEM in the order that it lies in memory."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.layout import Layout
+from jax.experimental.pallas import tpu as pltpu
+
+from pallas_kernels import tiling
+from pallas_kernels.scalar_table import ScalarTable
+from pallas_kernels.task import BLOCK, Arrays, Scalars, Task, Tile, strided_index, wrap_int32
+
+_LANES = 128
+_SUBLANES = 32  # The tallest tile, which is int8's.
+_BLOCKS_PER_TILE = 16  # The height of an int16 tile.
+_WORKING_BYTES = 48  # For each element: the body's intermediate values, which also live in VMEM.
+_SMALL_VMEM_CHIPS = ("TPU v2", "TPU v3", "TPU v4", "TPU v5")
+
+
+def _vmem_bytes(device: Any) -> int:
+    """Three quarters of what the compiler grants a kernel by default."""
+    small = device is None or device.device_kind.startswith(_SMALL_VMEM_CHIPS)
+    return (12 if small else 24) * 2**20
+
+
+def axis_orders(task: Task, device: Any) -> set[tuple[int, ...]]:
+    """The orders, major to minor, in which XLA stores the axes of the task's arrays."""
+    if device is None or len(task.shape) < 2:
+        return {tuple(range(len(task.shape)))}
+    layouts = (
+        device.client.get_default_layout(dtype, task.shape, device)
+        for dtype in {x.dtype for x in task.elements.values()}
+    )
+    return {tuple(Layout.from_pjrt_layout(layout).major_to_minor) for layout in layouts}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Blocking:
+    """The pieces of arrays whose axes are in memory order."""
+
+    shape: tuple[int, ...]
+    piece: tuple[int, ...]
+    block_axis: int | None
+    """-1 or -2. Per-block arrays always have their blocks on axis -2, where they pack densely."""
+
+    @classmethod
+    def fit(cls, shape: tuple[int, ...], block_axis: int | None, budget: int) -> "_Blocking":
+        leading = (1,) * (len(shape) - 2)
+        if block_axis is None:
+            return cls(
+                shape, tiling.block_shape(shape, (*leading, _SUBLANES, _LANES), budget), None
+            )
+        along = BLOCK * _BLOCKS_PER_TILE
+        others = tiling.round_up(shape[-3 - block_axis], _LANES)
+        (across,) = tiling.block_shape((others,), (_LANES,), budget // along)
+        sides = (across, along) if block_axis == -1 else (along, across)
+        return cls(shape, (*leading, *sides), block_axis)
+
+    @property
+    def grid(self) -> tuple[int, ...]:
+        return tuple(pl.cdiv(size, side) for size, side in zip(self.shape, self.piece, strict=True))
+
+    def turn(self, x: jax.Array) -> jax.Array:
+        """Moves the blocks' axis to -2, or back."""
+        return jnp.swapaxes(x, -1, -2) if self.block_axis == -1 else x
+
+    def _turned(self, values: Sequence[Any]) -> tuple[Any, ...]:
+        return (*values[:-2], *(values[:-3:-1] if self.block_axis == -1 else values[-2:]))
+
+    def spec(self, *, per_block: bool) -> pl.BlockSpec:
+        if self.block_axis is None:
+            return pl.BlockSpec(self.piece, lambda *ids: ids)
+        squeezed = (None,) * (len(self.shape) - 2)
+        if not per_block:
+            return pl.BlockSpec((*squeezed, *self.piece[-2:]), lambda *ids: ids)
+        piece = (*squeezed, _BLOCKS_PER_TILE, self._turned(self.piece)[-1])
+        return pl.BlockSpec(piece, lambda *ids: self._turned(ids))
+
+    def tile(self, strides: tuple[int, ...]) -> Tile:
+        held = self.piece if self.block_axis is None else self.piece[-2:]
+        corner = [pl.program_id(axis) * side for axis, side in enumerate(self.piece)]
+
+        def index() -> jax.Array:
+            start = sum(at * wrap_int32(stride) for at, stride in zip(corner, strides, strict=True))
+            return strided_index(held, strides[-len(held) :]) + start
+
+        if (axis := self.block_axis) is None:
+            return Tile(index)
+
+        def block_max(x: jax.Array) -> jax.Array:
+            if self.shape[axis] % BLOCK:  # What lies past the edge of an array is arbitrary.
+                position = lax.broadcasted_iota(jnp.int32, held, 2 + axis) + corner[axis]
+                x = jnp.where(position < self.shape[axis], x, 0)
+            return self.turn(x).reshape(_BLOCKS_PER_TILE, BLOCK, -1).max(axis=1)
+
+        def spread(x: jax.Array) -> jax.Array:
+            wide = jnp.broadcast_to(x[:, None, :], (_BLOCKS_PER_TILE, BLOCK, x.shape[-1]))
+            return self.turn(wide.reshape(_BLOCKS_PER_TILE * BLOCK, -1))
+
+        return Tile(index, block_max, spread)
+
+
+@functools.partial(jax.jit, static_argnames=("order", "vmem_bytes", "interpret"))
+def _update(
+    task: Task,
+    table: ScalarTable,
+    row: jax.Array,
+    *,
+    order: tuple[int, ...],
+    vmem_bytes: int,
+    interpret: bool,
+) -> Arrays:
+    results = task.result_dtypes(table.example())
+    padding = (1,) * (2 - len(order))
+    order = order if len(order) > 1 else (0, 1)
+    shape = tuple((padding + task.shape)[axis] for axis in order)
+    strides = tuple((padding + (task.strides or task.shape))[axis] for axis in order)
+
+    # Each input and each output has two buffers, so that copies overlap with arithmetic.
+    dtypes = [x.dtype for x in task.elements.values()] + list(results.values())
+    budget = vmem_bytes // (2 * sum(dtype.itemsize for dtype in dtypes) + _WORKING_BYTES)
+    block_axis = order.index(len(order) - 1) - len(order) if task.blocks else None
+    blocking = _Blocking.fit(shape, block_axis, budget)
+
+    # In memory order the transpose of an element array is free.
+    arrays = {k: x.reshape(padding + x.shape).transpose(order) for k, x in task.operands.items()}
+    arrays |= {name: blocking.turn(arrays[name]) for name in task.blocks}
+    names = sorted(arrays)
+
+    def kernel(words: Any, row: Any, inputs: Any, outputs: Any) -> None:
+        scalars, tile = table.read(words, row[0]), blocking.tile(strides)
+        enabled = table.is_enabled(words)
+
+        @pl.when(enabled)
+        def _() -> None:
+            values = {name: ref[...] for name, ref in inputs.items()}
+            for name, new in task.body(values, scalars, tile).items():
+                outputs[name][...] = new
+
+        @pl.when(enabled == 0)
+        def _() -> None:
+            for name in sorted(outputs.keys() & inputs.keys()):
+                outputs[name][...] = inputs[name][...]
+
+    specs = {name: blocking.spec(per_block=name in task.blocks) for name in [*arrays, *results]}
+    in_smem = pl.BlockSpec(memory_space=pltpu.SMEM)
+    written = pl.pallas_call(
+        kernel,
+        out_shape={
+            name: jax.ShapeDtypeStruct(arrays[name].shape if name in arrays else shape, dtype)
+            for name, dtype in results.items()
+        },
+        grid=blocking.grid,
+        in_specs=[in_smem, in_smem, {name: specs[name] for name in arrays}],
+        out_specs={name: specs[name] for name in results},
+        # The interpreter returns an aliased result with its padding still on.
+        input_output_aliases={
+            2 + names.index(name): position
+            for position, name in enumerate(sorted(results))
+            if name in arrays and not interpret
+        },
+        compiler_params=pltpu.CompilerParams(dimension_semantics=(pltpu.PARALLEL,) * len(shape)),
+        interpret=pltpu.InterpretParams() if interpret else False,
+        name="update",
+    )(table.words, row, arrays)
+    written |= {name: blocking.turn(written[name]) for name in task.blocks}
+    restored = {name: x.transpose(np.argsort(order)) for name, x in written.items()}
+    return {name: x.reshape(x.shape[len(padding) :]) for name, x in restored.items()}
+
+
+def run(tasks: Sequence[Task], scalars: Scalars, device: Any, *, interpret: bool) -> list[Arrays]:
+    """Runs each task as one kernel call."""
+    table = ScalarTable.pack(scalars)
+    return [
+        _update(
+            task.anonymous(),
+            table,
+            np.array([task.row], np.int32),
+            order=min(axis_orders(task, device)),
+            vmem_bytes=_vmem_bytes(device),
+            interpret=interpret,
+        )
+        for task in tasks
+    ]

@@ -54,7 +54,7 @@ class Transformer(nnx.Module):
 
 
 def build(seed: int = 0) -> tuple[Any, Loss]:
-    """Fresh parameters, and the loss of a batch. It computes in float32 whatever they are kept in."""
+    """Fresh parameters, and the loss of a batch, which computes in float32 in any case."""
     graph, state = nnx.split(Transformer(nnx.Rngs(seed)))
 
     def loss(params: Any, batch: jax.Array) -> jax.Array:

@@ -15,6 +15,7 @@ from optax_ext._leaf import Leaf, by_placement, from_results, to_task
 from optax_ext._options import Options
 from optax_ext._state import LEAF_COUNT
 from optax_ext.formats.bits import scramble
+from optax_ext.formats.floats import widened
 from pallas_kernels import dispatch, sharding
 from pallas_kernels.task import ENABLED, Arrays, Scalars
 
@@ -33,7 +34,7 @@ def _gradient_scalars(
 ) -> Scalars:
     """What unscales, clips and negates the gradients, and whether the step takes place."""
     scalars = {"grad_factor": 1 / inputs["grad_scale"]} if "grad_scale" in inputs else {}
-    go = [flag == 0 for flag in flags]
+    go = [~flag.astype(bool) for flag in flags]
     clips = "clip_norm" in inputs
     if leaves and (clips or options.skip_nonfinite):
         sums = _norm.sums_of_squares(leaves, options.request, with_plain=clips)
@@ -57,8 +58,8 @@ def _rule_scalars(
             return {}, counters._replace(count=count)
         tallies = jax.tree.map(lambda *own: jnp.stack(own), *counters.own)
         number = jnp.asarray(optax.safe_increment(tallies.pop(LEAF_COUNT)))
-    widened = {name: x.astype(dtype) for name, x in tallies.items()}
-    scalars, new = options.rule.scalars(hyper, number.astype(dtype), widened)
+    wide = {name: x.astype(dtype) for name, x in tallies.items()}
+    scalars, new = options.rule.scalars(hyper, number.astype(dtype), wide)
     tallies = {name: new[name].astype(old.dtype) for name, old in tallies.items()}
     if not options.per_leaf_count:
         return scalars, counters._replace(count=count, tallies=tallies)
@@ -116,7 +117,7 @@ def _update_leaves(
 
 @functools.partial(jax.jit, static_argnums=1)
 def _difference(pair: tuple[jax.Array, jax.Array], dtype: Any) -> jax.Array:
-    new, old = (x.astype(jnp.promote_types(x.dtype, jnp.float32)) for x in pair)
+    new, old = (x.astype(widened(x.dtype)) for x in pair)
     return (new - old).astype(dtype)
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_ext._storage import MASTER, Formats, is_half
-from optax_ext.formats.bits import Noise, round_to, scramble
+from optax_ext.formats.bits import Noise, round_to, scramble, straight_through
 from optax_ext.formats.master_bits import MasterBits
 from optax_ext.rules.base import Rule
 from pallas_kernels.task import Arrays, Scalars, Tile
@@ -72,7 +72,7 @@ class LeafStep:
 
         moments = {name: x.astype(working) for name, x in formats.decode(values, tile).items()}
         direction, moments = self.rule.direction(grad, moments, scalars, square)
-        results = formats.encode(moments, noise, tile)
+        results = formats.encode(moments, noise, tile, scalars)
 
         if "rate" not in scalars:
             return results | {"update": direction.astype(self.update_dtype)}
@@ -107,9 +107,7 @@ class LeafStep:
         """The update that `optax.apply_updates` turns into the new 16-bit weight."""
 
         def towards(wanted: jax.Array) -> jax.Array:
-            # Adding -0 changes no weight, not even -0, and inf - inf would be NaN.
-            update = jnp.where(wanted == weight, jnp.float32(-0.0), wanted - weight)
-            return round_to(update, self.update_dtype)
+            return round_to(_unless(wanted - weight, wanted == weight), self.update_dtype)
 
         wanted, master = self._store(exact, noise)
         if master:
@@ -117,6 +115,12 @@ class LeafStep:
             landed = round_to(weight + towards(wanted), self.formats.dtype)
             wanted, master = self._store(jnp.where(landed == wanted, exact, landed), noise)
         return master | {"update": towards(wanted).astype(self.update_dtype)}
+
+
+@straight_through
+def _unless(update: jax.Array, arrived: jax.Array) -> jax.Array:
+    # Adding -0 changes no weight, not even -0, and inf - inf would be NaN.
+    return jnp.where(arrived, jnp.float32(-0.0), update)
 
 
 def _decayed(x: jax.Array, weight: Any, decay: jax.Array | None) -> jax.Array:

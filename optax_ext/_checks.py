@@ -21,8 +21,8 @@ def dtype_name(name: str, value: Any, allowed: Sequence[str | None]) -> str | No
             f"{name} must be a dtype, but is an array. optax.inject_hyperparams takes a dtype "
             f'object for a schedule: pass the dtype\'s name, or static_args="{name}".'
         )
-    is_name = value is None or isinstance(value, str)
-    return one_of(name, value if is_name else jnp.dtype(value).name, allowed)
+    is_dtype = isinstance(value, np.dtype | type)
+    return one_of(name, jnp.dtype(value).name if is_dtype else value, allowed)
 
 
 def scalar(name: str, value: Any) -> Any:

@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from optax_ext._leaf import Leaf, by_placement
 from optax_ext._rows import RowGrad
+from optax_ext.formats.floats import widened
 from optax_ext.rules.base import root
 from pallas_kernels import dispatch
 from pallas_kernels.choice import Request
@@ -30,7 +31,7 @@ class _Squares:
     def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         grad = values["grad"]
         grad = jnp.abs(grad) if grad.dtype.kind == "c" else grad
-        grad = grad.astype(jnp.promote_types(grad.dtype, jnp.float32))
+        grad = grad.astype(widened(grad.dtype))
         shrunk = grad * _SHRINK
         return {"shrunk": shrunk * shrunk} | ({"plain": grad * grad} if self.with_plain else {})
 

@@ -4,7 +4,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.typing import ArrayLike
+
+from optax_ext.formats.floats import widened
+from pallas_kernels.target import Target, for_target
 
 
 class RowGrad(NamedTuple):
@@ -43,11 +47,11 @@ def checked(grad: RowGrad, shape: tuple[int, ...], path: str) -> RowGrad:
 
 
 def merged(grad: Any, height: int, first_row: Any) -> tuple[jax.Array, jax.Array]:
-    """Distinct ids within the `height` rows from `first_row` on, and their summed gradients.
+    """Sorted distinct ids among the `height` rows from `first_row`, and their summed gradients.
 
-    The ids count from `first_row`. Spare places hold the id `height` and zeros.
+    The ids count from `first_row`. Spare places, at the end, hold the id `height` and zeros.
     """
-    working = jnp.promote_types(grad.rows.dtype, jnp.float32)
+    working = widened(grad.rows.dtype)
     row_shape = grad.rows.shape[grad.ids.ndim :]
     if not grad.ids.size:
         return jnp.full(1, height, jnp.int32), jnp.zeros((1, *row_shape), working)
@@ -66,5 +70,20 @@ def gather(table: jax.Array, ids: jax.Array) -> jax.Array:
     return table.at[ids].get(mode="clip")
 
 
+def _scatter(target: Target, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+    # On CPU, JAX 0.10 widens a whole bfloat16 table to scatter into it.
+    widens = (
+        target.platform == "cpu" and table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11)
+    )
+    if not widens or target.partitioned or not len(table):
+        return table.at[ids].set(rows, mode="drop")
+
+    def write_row(i: jax.Array, table: jax.Array) -> jax.Array:
+        return lax.dynamic_update_index_in_dim(table, rows[i], ids[i], 0)
+
+    return lax.fori_loop(0, jnp.sum(ids < len(table)), write_row, table)
+
+
 def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
-    return table.at[ids].set(rows, mode="drop")
+    """The table with these rows replaced. `ids` are as `merged` gives them."""
+    return for_target(_scatter, table, ids, rows)

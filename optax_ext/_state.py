@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_ext._storage import MASTER, Formats, is_scale, scale_name
 from optax_ext._trees import Tree, is_inexact, type_of
@@ -154,7 +154,7 @@ def _fresh_leaf(formats: Formats, param: jax.Array) -> Arrays:
         return jnp.where(like == like, jnp.zeros((), dtype), jnp.zeros((), dtype))
 
     def per_block(x: jax.Array) -> jax.Array:
-        return xla.block_max((x == x).astype(jnp.int32))
+        return xla.block_max((x == x).astype(jnp.float32))
 
     blocks = param
     if formats.has_blocks:
@@ -186,11 +186,17 @@ def fresh(options: "Options", tree: Tree) -> Unpacked:
     widths = [jnp.finfo(type_of(x).dtype).bits for x in tree.leaves if is_inexact(x)]
     dtype = np.float64 if 64 in widths else np.float32
 
+    # Counters lie on the parameters' mesh from the start, as they do after a step.
+    known = [x.sharding for x in jax.tree.leaves(stored) if not isinstance(x, jax.core.Tracer)]
+    everywhere = next(
+        (s.update(spec=PartitionSpec()) for s in known if isinstance(s, NamedSharding)), None
+    )
+
     def tallies() -> Arrays:
-        return {name: jnp.zeros((), dtype) for name in options.rule.tally_names}
+        return {name: jnp.zeros((), dtype, device=everywhere) for name in options.rule.tally_names}
 
     def count() -> jax.Array:
-        return jnp.zeros((), jnp.int32)
+        return jnp.zeros((), jnp.int32, device=everywhere)
 
     own = options.per_leaf_count
     counters = [tallies() | {LEAF_COUNT: count()} if own and entry else {} for entry in stored]

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 
 from optax_ext.formats.bits import Noise, stream
-from optax_ext.formats.floats import Floats
+from optax_ext.formats.floats import Floats, widened
 from optax_ext.formats.log_codes import LogCodes
 from optax_ext.formats.master_bits import MasterBits
 from optax_ext.formats.master_copy import MasterCopy
 from optax_ext.formats.ratio_codes import RatioCodes
 from optax_ext.rules.base import Rule, Slot
-from pallas_kernels.task import Arrays, Tile, blocks_shape
+from pallas_kernels.task import Arrays, Scalars, Tile, blocks_shape
 
 MASTER = "master"
 _FEWEST_FOR_CODES = 4096
@@ -52,7 +52,7 @@ class Formats:
 
     @property
     def working_dtype(self) -> Any:
-        return jnp.promote_types(jnp.finfo(self.dtype).dtype, jnp.float32)
+        return widened(jnp.finfo(self.dtype).dtype)
 
     @property
     def has_blocks(self) -> bool:
@@ -79,12 +79,12 @@ class Formats:
             moments[slot.name] = format.decode(stored[slot.name], scale, tile, bound)
         return moments
 
-    def encode(self, moments: Arrays, noise: Noise, tile: Tile) -> Arrays:
+    def encode(self, moments: Arrays, noise: Noise, tile: Tile, scalars: Scalars) -> Arrays:
         stored: Arrays = {}
         as_stored: Arrays = {}
         for number, (slot, format) in enumerate(self.moments, 1):
             own_noise = None if noise is None or slot.is_maximum else stream(noise, number)
-            bound = as_stored.get(slot.bounded_by or "")
+            bound = as_stored.get(slot.bounded_by or "", scalars.get(slot.added_to or ""))
             stored[slot.name], scale = format.encode(moments[slot.name], own_noise, tile, bound)
             if scale is not None:
                 stored[scale_name(slot.name)] = scale
@@ -101,7 +101,7 @@ def _moment_format(rule: Rule, storage: Storage, slot: Slot, size: int, dtype: A
     if name == "int8" and size >= _FEWEST_FOR_CODES and dtype != jnp.float64:
         return RatioCodes() if slot.bounded_by else LogCodes()
     if name in (None, "int8"):
-        return Floats(jnp.promote_types(dtype, jnp.float32))
+        return Floats(widened(dtype))
     return Floats(jax.dtypes.canonicalize_dtype(name))
 
 

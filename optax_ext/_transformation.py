@@ -39,7 +39,9 @@ class Optimizer:
             # optax.tree.map_params finds the parameter-shaped fields by passing an empty node.
             # Whether `master` is one depends on the dtypes of the real parameters.
             with_master = self._masters_seen != {False}
-        tags = {tag: jnp.ones((), jnp.int8) for tag in sorted(self.options.tags)} or None
+        tags = {
+            tag: jnp.ones_like(fresh.count, jnp.int8) for tag in sorted(self.options.tags)
+        } or None
         state = _state.pack(self.options, tree, fresh, tags, with_master=with_master)
         _listener.current.get().initialised(self, params, state)
         return state

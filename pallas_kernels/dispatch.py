@@ -30,7 +30,7 @@ def _run(request: Request, target: Target, tasks: Sequence[Task], scalars: Scala
     def share(backend: str) -> list[Task]:
         return [task for task, chosen in zip(tasks, backends, strict=True) if chosen == backend]
 
-    staged = target.platform == "cpu"
+    staged = target.platform == "cpu" and not target.partitioned
     results = {"xla": iter([xla.run(task, scalars, staged=staged) for task in share("xla")])}
     if "gpu" in backends:
         from pallas_kernels import gpu
@@ -68,7 +68,7 @@ def _total(request: Request, target: Target, tasks: Sequence[Task]) -> Arrays:
 
 
 def run(tasks: Sequence[Task], scalars: Scalars, request: Request) -> list[Arrays]:
-    """Each task's results. If `ENABLED` is zero, those that overwrite nothing are arbitrary."""
+    """Each task's results. If `ENABLED` is false, those that overwrite nothing are arbitrary."""
     return _targeted(_run, request, tasks, scalars)
 
 

@@ -22,6 +22,8 @@ class Placement:
     mesh: AbstractMesh
     axes: tuple[tuple[str, ...], ...] | None = None
     """For each axis of the array, the mesh axes that split it."""
+    explicit: PartitionSpec = dataclasses.field(default_factory=PartitionSpec)
+    """Without `axes`: the part of the split that the array's type shows."""
 
     @classmethod
     def of(cls, array: Any, given: Sharding | PartitionSpec | None = None) -> "Placement":
@@ -36,12 +38,12 @@ class Placement:
             )
         spec = sharding.spec if mesh.are_all_axes_explicit else given
         if not isinstance(spec, PartitionSpec):
-            return cls(mesh)
+            return cls(mesh, explicit=sharding.spec)
         if len(spec) > len(sharding.spec):
             raise ValueError(f"{spec} has more entries than the array has axes. Shorten it.")
         partly_manual = mesh.manual_axes and not mesh.are_all_axes_manual
         if mesh.empty or partly_manual:
-            return cls(mesh)
+            return cls(mesh, explicit=sharding.spec)
         entries = [*spec, *[None] * (len(sharding.spec) - len(spec))]
         return cls(mesh, tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries))
 
@@ -51,7 +53,9 @@ class Placement:
 
     @property
     def spec(self) -> PartitionSpec:
-        return PartitionSpec(*(names or None for names in self.axes or ()))
+        if self.axes is None:
+            return self.explicit
+        return PartitionSpec(*(names or None for names in self.axes))
 
     def shards(self, axis: int) -> int:
         return math.prod(self.mesh.shape[name] for name in self.axes[axis]) if self.axes else 1

@@ -7,11 +7,13 @@ differentiation the primitive dissolves into the portable code, which needs no f
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import jax
 from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import ManualAxisType
 
 T = TypeVar("T")
 
@@ -65,9 +67,12 @@ def _lowering_target(context: Any) -> Target:
 
 def _lower(context: Any, *operands: Any, portable: Any, call: Callable[..., Any]) -> Any:
     target = _lowering_target(context)
-    return mlir.lower_fun(lambda *leaves: jax.tree.leaves(call(target, *leaves)))(
-        context, *operands
-    )
+    rule = mlir.lower_fun(lambda *leaves: jax.tree.leaves(call(target, *leaves)))
+    # shard_map has checked how the values vary by now, and Mosaic GPU refuses types that say so.
+    unmarked = [x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in]
+    # Mosaic GPU compiles for the default device's generation.
+    with jax.default_device(target.device) if target.platform == "cuda" else nullcontext():
+        return rule(context.replace(avals_in=unmarked), *operands)
 
 
 def _differentiate(

@@ -14,7 +14,7 @@ BLOCK = 32
 """Neighbours along the last axis that share one element of a per-block array."""
 
 ENABLED = "enabled"
-"""The scalar that, where present and zero, leaves every array as it was."""
+"""The boolean scalar that, where present and false, leaves every array as it was."""
 
 Arrays = dict[str, jax.Array]
 Scalars = dict[str, jax.Array]

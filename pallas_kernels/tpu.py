@@ -150,11 +150,14 @@ def _update(
                 outputs[name][...] = inputs[name][...]
 
     specs = {name: blocking.spec(per_block=name in task.blocks) for name in [*arrays, *results]}
+    varying = jax.typeof(arrays[names[0]]).manual_axis_type
     in_smem = pl.BlockSpec(memory_space=pltpu.SMEM)
     written = pl.pallas_call(
         kernel,
         out_shape={
-            name: jax.ShapeDtypeStruct(arrays[name].shape if name in arrays else shape, dtype)
+            name: jax.ShapeDtypeStruct(
+                arrays[name].shape if name in arrays else shape, dtype, manual_axis_type=varying
+            )
             for name, dtype in results.items()
         },
         grid=blocking.grid,
@@ -170,7 +173,7 @@ def _update(
         interpret=pltpu.InterpretParams() if interpret else False,
         name="update",
     )(table.words, row, arrays)
-    written |= {name: blocking.turn(written[name]) for name in task.blocks}
+    written |= {name: blocking.turn(x) for name, x in written.items() if name in task.blocks}
     restored = {name: x.transpose(np.argsort(order)) for name, x in written.items()}
     return {name: x.reshape(x.shape[len(padding) :]) for name, x in restored.items()}
 
@@ -178,14 +181,15 @@ def _update(
 def run(tasks: Sequence[Task], scalars: Scalars, device: Any, *, interpret: bool) -> list[Arrays]:
     """Runs each task as one kernel call."""
     table = ScalarTable.pack(scalars)
-    return [
-        _update(
-            task.anonymous(),
-            table,
-            np.array([task.row], np.int32),
-            order=min(axis_orders(task, device)),
-            vmem_bytes=_vmem_bytes(device),
-            interpret=interpret,
-        )
-        for task in tasks
-    ]
+    with jax.enable_x64(False):  # Mosaic has no 64-bit types, not even for a constant.
+        return [
+            _update(
+                task.anonymous(),
+                table,
+                np.array([task.row], np.int32),
+                order=min(axis_orders(task, device)),
+                vmem_bytes=_vmem_bytes(device),
+                interpret=interpret,
+            )
+            for task in tasks
+        ]

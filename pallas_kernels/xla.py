@@ -39,7 +39,7 @@ def _evaluate(task: Task, operands: Arrays, scalars: Scalars, *, staged: bool = 
     results = task.body(operands, scalars, tile)
     if ENABLED not in scalars:
         return results
-    enabled = scalars[ENABLED] != 0
+    enabled = scalars[ENABLED]
     return {
         name: jnp.where(enabled, new, operands[name]) if name in operands else new
         for name, new in results.items()
@@ -50,7 +50,7 @@ def _after(result: jax.Array, operands: Arrays) -> Arrays:
     """The same operands, in a form that XLA cannot compute before `result` exists."""
     corner = result[(0,) * result.ndim]
     # XLA cannot tell that this is always true. LLVM can, so it costs nothing.
-    true = (corner != 0).astype(jnp.int32) | 2 != 0
+    true = (corner != jnp.zeros_like(corner)).astype(jnp.int32) | 2 != 0
     return {name: jnp.where(true, x, jnp.zeros((), x.dtype)) for name, x in operands.items()}
 
 

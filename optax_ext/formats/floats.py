@@ -10,13 +10,18 @@ from optax_ext.formats.bits import Noise, round_to
 from pallas_kernels.task import Tile
 
 
+def widened(dtype: Any) -> Any:
+    """The dtype that arithmetic on this one is done in."""
+    return jnp.dtype("float32") if dtype.itemsize < 4 else dtype
+
+
 @dataclasses.dataclass(frozen=True)
 class Floats:
     dtype: Any
     scale_dtype = None
 
     def decode(self, stored: jax.Array, scale: Any, tile: Tile, bound: Any) -> jax.Array:
-        return stored.astype(jnp.promote_types(stored.dtype, jnp.float32))
+        return stored.astype(widened(stored.dtype))
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: Any) -> tuple[jax.Array, None]:
         if noise is not None and x.dtype == jnp.float32:

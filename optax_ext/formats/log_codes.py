@@ -18,6 +18,7 @@ from pallas_kernels.task import Tile
 
 _TOP_CODE = 254  # Code 0 is zero, and code 255 is infinity or NaN.
 _FINEST, _COARSEST = 16, 21  # Low bits of the float32 that a code drops.
+_NEGLIGIBLE = 0.25
 
 
 def _window(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -46,6 +47,10 @@ class LogCodes:
         zero = jnp.int32(0)
         ceiling = (tile.block_max(jnp.where(finite, bits, zero)) >> _COARSEST) + 1
         lowest = MAGNITUDE - tile.block_max(jnp.where(bits > 0, MAGNITUDE - bits, zero))
+        if (
+            bound is not None
+        ):  # The slot is only ever added to this, so far smaller values need no codes.
+            lowest = jnp.maximum(lowest, to_bits(bound * _NEGLIGIBLE))
         span = (ceiling << _COARSEST) - lowest
         scale = ceiling << 3
         for places in range(_FINEST, _COARSEST):
@@ -53,5 +58,9 @@ class LogCodes:
 
         top, dropped = _window(tile.spread(scale))
         code = jnp.maximum(_TOP_CODE - ((top - bits + dither(noise, dropped)) >> dropped), 1)
+        if bound is not None:  # Zero is harmless then, so round between it and the lowest code.
+            bottom = from_bits(jnp.maximum(top - ((_TOP_CODE - 1) << dropped), 0))
+            share = jnp.asarray(dither(noise, 16), jnp.float32) * 2.0**-16
+            code = jnp.where(x <= bottom * share, zero, code)
         code = jnp.where(finite, jnp.where(bits > 0, code, zero), jnp.int32(_TOP_CODE + 1))
         return ((code ^ 128) - 128).astype(self.dtype), scale.astype(self.scale_dtype)

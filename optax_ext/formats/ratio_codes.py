@@ -23,8 +23,8 @@ from optax_ext.formats.bits import (
 )
 from pallas_kernels.task import Tile
 
-_DROPPED = MANTISSA - 4  # A sign, 3 exponent bits and 4 mantissa bits.
-_HEADROOM = 6 << MANTISSA  # A block's largest ratio is scaled into [2**6, 2**7).
+_DROPPED = MANTISSA - 5  # A sign, 2 exponent bits and 5 mantissa bits.
+_HEADROOM = 2 << MANTISSA  # A block's largest ratio is scaled into [4, 8).
 _NOT_FINITE = -128
 _WIDEST_SCALE = 100
 

@@ -121,12 +121,13 @@ def _encode(formats: Formats, param: jax.Array, values: Arrays) -> Arrays:
                 for slot, format in formats.moments
             }
         values = {name: x.astype(formats.working_dtype) for name, x in values.items()}
-        stored = formats.encode(values, None, xla.whole_tile(param.shape))
+        stored = formats.encode(values, None, xla.whole_tile(param.shape), {})
         if formats.master:
             weight = param.astype(jnp.float32)
             exact = values.get(MASTER, weight)
             # Formats break ties differently, and the weight must stay its master's rounding.
-            for fallback in (weight + (exact - weight) * (1 - 2.0**-7), weight):
+            for share in (1 - 2.0**-14, 1 - 2.0**-7, 0):
+                fallback = weight + (exact - weight) * share if share else weight
                 exact = jnp.where(formats.master.encode(exact, None)[0] == weight, exact, fallback)
             stored[MASTER] = formats.master.encode(exact, None)[1]
         return stored
@@ -167,8 +168,9 @@ def _write(part: Part, run: Run) -> Any:
                 f"The {key} of {name}", np.shape(x), param.shape, "Pass the run's parameters."
             )
         formats = options.formats(param.shape, param.dtype, name)
-        stored = _encode(formats, param, {key: placed_like(x, param) for key, x in values.items()})
-        new.stored[position] = jax.tree.map(placed_like, stored, new.stored[position])
+        new.stored[position] = _encode(
+            formats, param, {k: placed_like(x, param) for k, x in values.items()}
+        )
         if counters := new.counters[position]:
             new.counters[position] = tallies(history, counters) | {
                 LEAF_COUNT: jnp.int32(history.updates)
@@ -178,9 +180,10 @@ def _write(part: Part, run: Run) -> Any:
     new.count, new.skipped = jnp.int32(latest.steps), jnp.int32(latest.skipped)
     if new.tallies:
         new.tallies = tallies(latest, new.tallies)
-    return _state.pack(
+    state = _state.pack(
         options, tree, new, part.state.tags, with_master=part.state.master is not None
     )
+    return jax.tree.map(placed_like, state, part.state)
 
 
 def read(state: Any, tx: Any, params: Any) -> Run:

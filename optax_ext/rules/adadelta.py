@@ -25,7 +25,7 @@ class Adadelta(Rule):
 
     @property
     def slots(self) -> tuple[Slot, ...]:
-        return Slot("e_g"), Slot("e_x")
+        return Slot("e_g", added_to="eps"), Slot("e_x", added_to="eps")
 
     def direction(
         self,

@@ -180,8 +180,8 @@ def adam(
         >>> import jax.numpy as jnp, optax_ext
         >>> tx, params = optax_ext.adam(0.1), jnp.ones(2)
         >>> params, state = optax_ext.step(tx, jnp.array([3.0, -5.0]), tx.init(params), params)
-        >>> print(params.round(3))
-        [0.9 1.1]
+        >>> print(f"{params[0]:.3f} {params[1]:.3f}")
+        0.900 1.100
     """
     return transformation(Adam, locals())
 

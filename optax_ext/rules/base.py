@@ -18,6 +18,8 @@ class Slot(NamedTuple):
     """For a signed slot, the slot whose root gives its size. Other slots are never negative."""
     is_maximum: bool = False
     """A running maximum would keep every upward error of stochastic rounding, so it gets none."""
+    added_to: str | None = None
+    """A scalar that the rule adds to the slot wherever it reads it. Far less is negligible."""
 
 
 class Rule:

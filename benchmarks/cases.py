@@ -1,0 +1,152 @@
+"""What is measured. A case builds its contenders only when it runs, and "optax" is its baseline."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import optax_ext
+from benchmarks import trees
+from benchmarks.contenders import JaxContender, TorchContender, torch_is_usable, with_float32_copy
+from benchmarks.offline import update_and_apply
+from examples import train_lm
+
+RATE = 1e-3
+TORCH_STORAGE = {"master_weights": None, "state_dtype": "bfloat16", "rounding": "nearest"}
+COMPACT = {
+    "8 bytes": {"master_weights": "int16", "state_dtype": "bfloat16"},
+    "5 bytes": {"master_weights": "int8", "state_dtype": "int8"},
+}
+# Ours, Optax's, and PyTorch's name and options.
+RULES: dict[str, Any] = {
+    "AdamW": (optax_ext.adamw, optax.adamw, "AdamW", {"fused": True}),
+    "AMSGrad": (
+        functools.partial(optax_ext.adam, amsgrad=True),
+        optax.amsgrad,
+        "Adam",
+        {"fused": True, "amsgrad": True},
+    ),
+    "Adadelta": (optax_ext.adadelta, optax.adadelta, "Adadelta", {"foreach": True}),
+}
+Contenders = dict[str, Any]
+
+
+def _random(shapes: trees.Shapes, dtype: str, seed: int) -> list[jax.Array]:
+    key = jax.random.key(seed)
+    leaves = {shape: 0.02 * jax.random.normal(key, shape, dtype) for shape in set(shapes)}
+    return [jnp.copy(leaves[shape]) for shape in shapes]
+
+
+def _contender(step: Any, tx: Any, params: Any, grads: Any) -> JaxContender:
+    return JaxContender(tx.init, functools.partial(step, tx), params, grads)
+
+
+def _same_storage(shapes: trees.Shapes, dtype: str, rule: str, *, both_routes: bool) -> Contenders:
+    factory, theirs, torch_name, torch_options = RULES[rule]
+    storage = TORCH_STORAGE if dtype == "bfloat16" else {}
+    ours = factory(RATE, **storage)
+    arrays = _random(shapes, dtype, 0), _random(shapes, dtype, 1)
+    contenders: Contenders = {
+        "optax": _contender(update_and_apply, theirs(RATE), *arrays),
+        "optax_ext": _contender(optax_ext.step, ours, *arrays),
+    }
+    if both_routes:
+        contenders["optax_ext update"] = _contender(update_and_apply, ours, *arrays)
+        if jax.default_backend() != "cpu":
+            contenders["optax_ext xla"] = _contender(
+                optax_ext.step, factory(RATE, backend="xla", **storage), *arrays
+            )
+    if torch_is_usable():
+        contenders["torch"] = TorchContender(torch_name, torch_options, *arrays)
+    return contenders
+
+
+def _master(shapes: trees.Shapes) -> Contenders:
+    arrays = _random(shapes, "bfloat16", 0), _random(shapes, "bfloat16", 1)
+    return {
+        "optax": JaxContender(*with_float32_copy(optax.adamw(RATE)), *arrays),
+        "optax_ext": _contender(optax_ext.step, optax_ext.adamw(RATE), *arrays),
+        "optax_ext update": _contender(update_and_apply, optax_ext.adamw(RATE), *arrays),
+    }
+
+
+def _against_float32(shapes: trees.Shapes, dtype: str, theirs: Any, ours: Any) -> Contenders:
+    return {
+        "optax": _contender(
+            update_and_apply, theirs, _random(shapes, "float32", 0), _random(shapes, "float32", 1)
+        ),
+        "optax_ext": _contender(
+            optax_ext.step, ours, _random(shapes, dtype, 0), _random(shapes, dtype, 1)
+        ),
+    }
+
+
+def _lazy_rows() -> Contenders:
+    (table,), ids = (
+        _random(trees.TABLE, "float32", 0),
+        np.random.default_rng(0).integers(10**6, size=1024),
+    )
+    grad = optax_ext.RowGrad(jnp.asarray(ids), *_random([(1024, 64)], "float32", 1))
+    dense = jnp.zeros_like(table).at[ids].add(grad.rows)
+    ours = _contender(optax_ext.step, optax_ext.adam(RATE, lazy=True), table, grad)
+    ours.least_traffic = 7 * 1024 * 64 * 4
+    return {
+        "optax": _contender(update_and_apply, optax.adam(RATE), table, dense),
+        "optax_ext": ours,
+    }
+
+
+def _training_step() -> Contenders:
+    params, loss = train_lm.build()
+    batch = jnp.asarray(train_lm.split(train_lm.python_manual())[1][: train_lm.BATCH])
+
+    def contender(step: Any, adamw: Any) -> JaxContender:
+        def whole(tx: Any, batch: jax.Array, state: Any, params: Any) -> Any:
+            return step(tx, jax.grad(loss)(params, batch), state, params)
+
+        return _contender(
+            whole, optax.chain(optax.clip_by_global_norm(1.0), adamw(RATE)), params, batch
+        )
+
+    return {
+        "optax": contender(update_and_apply, optax.adamw),
+        "optax_ext": contender(optax_ext.step, optax_ext.adamw),
+    }
+
+
+def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
+    """The most telling cases come first, in case time runs out."""
+    bind = functools.partial
+    large = {"GPT-2": trees.GPT2, "large leaf": trees.LARGE_LEAF}
+    large |= {} if jax.default_backend() == "cpu" else {"Llama 1B": trees.LLAMA_1B}
+    every = large | {"1000 leaves": trees.SMALL_LEAVES}
+    for tree, shapes in every.items():
+        for dtype in ("float32", "bfloat16"):
+            yield (
+                f"{tree}, {dtype}, AdamW",
+                bind(_same_storage, shapes, dtype, "AdamW", both_routes=tree == "GPT-2"),
+            )
+    yield "whole training step", _training_step
+    yield "1,024 of 1M rows, lazy", _lazy_rows
+    yield "GPT-2, bfloat16 with master", bind(_master, trees.GPT2)
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
+    guarded = (
+        optax.apply_if_finite(clipped, 10),
+        optax_ext.adamw(RATE, clip_norm=1.0, skip_nonfinite=True),
+    )
+    yield "GPT-2, clipped and guarded", bind(_against_float32, trees.GPT2, "float32", *guarded)
+    for tree, shapes in large.items():
+        for mode, storage in COMPACT.items():
+            pair = optax.adamw(RATE), optax_ext.adamw(RATE, **storage)
+            yield f"{tree}, {mode}", bind(_against_float32, shapes, "bfloat16", *pair)
+    for tree, shapes in every.items():
+        for rule in ("AMSGrad", "Adadelta"):
+            for dtype in ("float32", "bfloat16"):
+                yield (
+                    f"{tree}, {dtype}, {rule}",
+                    bind(_same_storage, shapes, dtype, rule, both_routes=False),
+                )

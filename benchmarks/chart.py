@@ -1,0 +1,55 @@
+"""Draws a benchmark's JSON as a PNG beside it: python -m benchmarks.chart FILE"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+
+
+def _speed(report: dict[str, Any]) -> Figure:
+    cases = report["cases"]
+    figure = Figure((9, 1.5 + 0.42 * len(cases)), layout="constrained")
+    axes = figure.subplots()
+    for offset, who, colour in ((-0.2, "optax_ext", "tab:blue"), (0.2, "torch", "tab:orange")):
+        rows = [i for i, case in enumerate(cases) if who in case["runs"]]
+        speeds = [1 / cases[i]["runs"][who]["time_vs_optax"] for i in rows]
+        bars = axes.barh(np.array(rows) + offset, speeds, 0.4, label=who, color=colour)
+        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
+    axes.axvline(1, color="black", linewidth=1, label="optax")
+    axes.set_yticks(range(len(cases)), [case["name"] for case in cases])
+    axes.invert_yaxis()
+    axes.set_xscale("log")
+    axes.set_xlabel("speed relative to Optax (more is faster)")
+    axes.legend(loc="upper right")
+    figure.suptitle(f"{report['machine']['device']}, JAX {report['machine']['jax']}")
+    return figure
+
+
+def _quality(report: dict[str, Any]) -> Figure:
+    figure = Figure((9, 3.6), layout="constrained")
+    loss, gap = figure.subplots(1, 2)
+    curves = {name: np.array(runs) for name, runs in report["validation_loss"].items()}
+    baseline = next(iter(curves.values()))
+    steps = np.linspace(0, report["steps"], baseline.shape[1] + 1)[1:]
+    for name, runs in curves.items():
+        loss.plot(steps, runs.mean(axis=0), label=name)
+        excess = 100 * (runs / baseline - 1)
+        gap.plot(steps, excess.mean(axis=0))
+        gap.fill_between(steps, excess.min(axis=0), excess.max(axis=0), alpha=0.2)
+    loss.set(xlabel="step", ylabel="validation loss, mean of the seeds")
+    gap.set(xlabel="step", ylabel="% above float32, range of the seeds")
+    loss.legend()
+    return figure
+
+
+def draw(path: Path) -> None:
+    report = json.loads(path.read_text())
+    figure = _speed(report) if "cases" in report else _quality(report)
+    figure.savefig(path.with_suffix(".png"), dpi=90)
+
+
+if __name__ == "__main__":
+    draw(Path(sys.argv[1]))

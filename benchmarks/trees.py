@@ -1,0 +1,20 @@
+"""The shapes of the parameter trees that are measured."""
+
+Shapes = list[tuple[int, ...]]
+
+_GPT2_BLOCK: Shapes = [
+    (768, 2304),
+    (2304,),
+    (768, 768),
+    (768, 3072),
+    (3072,),
+    (3072, 768),
+    *[(768,)] * 6,
+]
+_LLAMA_BLOCK: Shapes = [*[(2048, 2048), (2048, 512), (2048, 8192), (2048,)] * 2, (8192, 2048)]
+
+GPT2: Shapes = [(50257, 768), (1024, 768), *_GPT2_BLOCK * 12, (768,), (768,)]
+LLAMA_1B: Shapes = [(128256, 2048), *_LLAMA_BLOCK * 16, (2048,)]
+SMALL_LEAVES: Shapes = [(64, 64), (64,)] * 500
+LARGE_LEAF: Shapes = [(16384, 4096)]
+TABLE: Shapes = [(1_000_000, 64)]

@@ -1,0 +1,68 @@
+"""Runs the suite on the machine's accelerator if it has one, and else on 8 CPU devices."""
+
+import os
+from pathlib import Path
+
+# All of this has to precede the import of JAX.
+if not any(Path("/dev").glob("accel[0-9]*")) and "TPU_NAME" not in os.environ:
+    # Without these, libtpu asks a cloud metadata server what it runs on.
+    os.environ.update(
+        TPU_SKIP_MDS_QUERY="1",
+        TPU_ACCELERATOR_TYPE="v5litepod-4",
+        TPU_WORKER_HOSTNAMES="localhost",
+        ALLOW_MULTIPLE_LIBTPU_LOAD="1",
+    )
+    os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if Path("/dev/nvidiactl").exists() else "cpu")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import hypothesis
+import jax
+import pytest
+
+from pallas_kernels.choice import Request
+from tests.helpers import backend_options
+
+jax.config.update("jax_num_cpu_devices", 8)
+jax.config.update("jax_numpy_rank_promotion", "raise")
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture(params=["xla", "gpu", "tpu"])
+def backend(request):
+    """The options that force each backend in turn."""
+    return backend_options(request.param)
+
+
+@pytest.fixture(params=["gpu", "tpu"])
+def kernel(request):
+    return backend_options(request.param)
+
+
+@pytest.fixture(params=["step", "update"])
+def route(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _no_silent_fallback(monkeypatch, request):
+    """Fails a test in which a forced kernel hands a leaf that it should take to XLA."""
+    choose = Request.choose
+
+    def checked(self, task, target):
+        choice = choose(self, task, target)
+        forced = self.backend != "auto" and (self.interpret or target.platform)
+        dtypes = {x.dtype.name for x in task.elements.values()}
+        excused = {"float64", "complex64", *["float16"] * (self.backend == "tpu")} & dtypes
+        if forced and task.size and not excused:
+            assert choice.backend == self.backend, choice.reason
+        return choice
+
+    monkeypatch.setattr(Request, "choose", checked)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_executables():
+    """Thousands of live CPU executables exhaust the process's memory mappings."""
+    yield
+    jax.clear_caches()

@@ -1,0 +1,103 @@
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_ext
+
+HAS_GPU_KERNEL = jax.__version_info__ >= (0, 11, 2)
+EIGHT_BYTES = dict(master_weights="int16", state_dtype="bfloat16")
+FIVE_BYTES = dict(master_weights="int8", state_dtype="int8")
+TORCH_STORAGE = dict(master_weights=None, state_dtype="bfloat16", rounding="nearest")
+
+
+def backend_options(name):
+    """A kernel runs on its hardware where that is present, and else in the interpreter."""
+    if name == "gpu" and not HAS_GPU_KERNEL:
+        pytest.skip("the GPU kernel needs JAX 0.11.2")
+    return dict(backend=name, interpret=name not in ("xla", jax.default_backend()))
+
+
+def random_tree(shapes, dtype="float32", seed=0, scale=1.0):
+    rng = np.random.default_rng(seed)
+
+    def leaf(shape):
+        x = rng.normal(size=shape)
+        x = x + 1j * rng.normal(size=shape) if "complex" in str(dtype) else x
+        return jnp.asarray(scale * x, dtype)
+
+    return {name: leaf(shape) for name, shape in shapes.items()}
+
+
+def advance(tx, route, grads, state, params, **extra):
+    if route == "step":
+        return optax_ext.step(tx, grads, state, params, **extra)
+    updates, state = tx.update(grads, state, params, **extra)
+    return optax.apply_updates(params, updates), state
+
+
+def train(tx, params, gradients, route="step", state=None, **extra):
+    """One jitted step for each gradient."""
+    step = jax.jit(functools.partial(advance, tx, route))
+    state = tx.init(params) if state is None else state
+    for grads in gradients:
+        params, state = jax.block_until_ready(step(grads, state, params, **extra))
+    return params, state
+
+
+def repeat(tx, params, grads, steps, route="step", state=None, **extra):
+    """Many steps in one loop. `grads` may be a function of the step's number."""
+
+    def body(number, carry):
+        return advance(
+            tx, route, grads(number) if callable(grads) else grads, *carry[::-1], **extra
+        )
+
+    state = tx.init(params) if state is None else state
+    return jax.block_until_ready(jax.lax.fori_loop(0, steps, body, (params, state)))
+
+
+def wide(x):
+    x = np.asarray(x)
+    return x.astype(np.complex128 if x.dtype.kind == "c" else np.float64)
+
+
+def _pairs(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for (key, a), b in zip(
+        jax.tree.leaves_with_path(actual), jax.tree.leaves(expected), strict=True
+    ):
+        assert np.shape(a) == np.shape(b), jax.tree_util.keystr(key)
+        yield jax.tree_util.keystr(key), np.asarray(a), np.asarray(b)
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-6):
+    for path, a, b in _pairs(actual, expected):
+        np.testing.assert_allclose(wide(a), wide(b), rtol, atol, err_msg=path)
+
+
+def assert_identical(actual, expected):
+    for path, a, b in _pairs(actual, expected):
+        assert a.dtype == b.dtype, path
+        assert a.tobytes() == b.tobytes(), path
+
+
+def assert_same_up_to_ties(actual, expected):
+    """Wide arrays agree to rounding. Narrow ones are equal but where a last bit tipped a tie."""
+    for path, a, b in _pairs(actual, expected):
+        assert a.dtype == b.dtype, path
+        if a.dtype.itemsize >= 4:
+            assert np.sum(~np.isclose(a, b, 1e-5, 1e-6)) <= a.size // 200, path
+        elif a.dtype == np.int16 and "master" in path:  # The low bits of a float32.
+            assert np.sum(np.abs(wide(a) - wide(b)) > 16) <= 1 + a.size // 50, path
+        else:
+            assert np.sum(wide(a) != wide(b)) <= 1 + a.size // (50 if "master" in path else 200), (
+                path
+            )
+
+
+def types(tree):
+    return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)

@@ -1,0 +1,44 @@
+"""The update rules in float64 NumPy, as the papers and frameworks give them. It shares no code."""
+
+import numpy as np
+
+
+def adam(
+    p,
+    gradients,
+    lr,
+    b1=0.9,
+    b2=0.999,
+    eps=1e-8,
+    *,
+    l2=0.0,
+    decay=0.0,
+    amsgrad=False,
+    nesterov=False,
+    maximize=False,
+):
+    p = np.asarray(p, np.float64)
+    m = v = largest = np.zeros_like(p)
+    for t, g in enumerate(gradients, 1):
+        g = np.asarray(g, np.float64) * (-1 if maximize else 1) + l2 * p
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g**2
+        largest = np.maximum(largest, v)
+        top = m / (1 - b1**t)
+        if nesterov:
+            top = b1 * m / (1 - b1 ** (t + 1)) + (1 - b1) * g / (1 - b1**t)
+        bottom = np.sqrt((largest if amsgrad else v) / (1 - b2**t)) + eps
+        p = p * (1 - lr * decay) - lr * top / bottom
+    return p
+
+
+def adadelta(p, gradients, lr=1.0, rho=0.9, eps=1e-6, *, l2=0.0, maximize=False):
+    p = np.asarray(p, np.float64)
+    a = u = np.zeros_like(p)
+    for g in gradients:
+        g = np.asarray(g, np.float64) * (-1 if maximize else 1) + l2 * p
+        a = rho * a + (1 - rho) * g**2
+        d = g * np.sqrt(u + eps) / np.sqrt(a + eps)
+        u = rho * u + (1 - rho) * d**2
+        p = p - lr * d
+    return p

@@ -1,0 +1,64 @@
+"""The states under data/states, which every later release has to open and continue.
+
+To add one, add a name to `OPTIMIZERS` and run `python -m tests.stored_states`.
+It never replaces a file.
+"""
+
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+import optax_ext
+from tests.helpers import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE, train
+
+FOLDER = Path(__file__).parent / "data" / "states"
+OPTIMIZERS = {
+    "adamw": lambda **how: optax_ext.adamw(0.01, **how),
+    "amsgrad_optax": lambda **how: optax_ext.adam(
+        0.01, amsgrad=True, convention="optax", mu_dtype="float16", **how
+    ),
+    "paddle_per_leaf": lambda **how: optax_ext.adam(
+        0.01, convention="paddle", per_leaf_count=True, **TORCH_STORAGE, **how
+    ),
+    "mindspore_8_bytes": lambda **how: optax_ext.adam(
+        0.01, convention="mindspore", **EIGHT_BYTES, **how
+    ),
+    "amsgrad_5_bytes": lambda **how: optax_ext.adamw(0.01, amsgrad=True, **FIVE_BYTES, **how),
+    "adadelta": lambda **how: optax_ext.adadelta(**how),
+    "adadelta_5_bytes": lambda **how: optax_ext.adadelta(**FIVE_BYTES, **how),
+}
+
+
+def tree(number):
+    """Values from integer arithmetic, which no library's version can change."""
+    values = (np.arange(4096) ** 2 * (2 * number + 1) % 251 - 125.5) / 2 ** (
+        7 + np.arange(4096) % 5
+    )
+    return {
+        "w": jnp.asarray(values.reshape(32, 128), "bfloat16"),
+        "b": jnp.asarray(values[:3], "float32"),
+    }
+
+
+def begin(tx):
+    params, state = train(tx, tree(0), [tree(1), tree(2)])
+    return {"params": params, "state": state}
+
+
+def resume(tx, checkpoint):
+    params, state = train(tx, checkpoint["params"], [tree(3), tree(4)], state=checkpoint["state"])
+    return {"params": params, "state": state}
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, factory in OPTIMIZERS.items():
+        if not (path := FOLDER / f"{name}.msgpack").exists():
+            saved = begin(factory())
+            path.write_bytes(
+                serialization.to_bytes(
+                    {"saved": saved, "later": resume(factory(), saved)["params"]}
+                )
+            )

@@ -1,0 +1,64 @@
+"""Every format survives a checkpoint, and states that earlier releases stored still open."""
+
+import jax
+import pytest
+from flax import serialization
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import optax_ext
+from tests.helpers import assert_identical, assert_same_up_to_ties
+from tests.stored_states import FOLDER, OPTIMIZERS, begin, resume, tree
+
+EACH_FORMAT = pytest.mark.parametrize("name", OPTIMIZERS)
+
+
+def fresh(tx, params):
+    return {"params": params, "state": tx.init(params)}
+
+
+def on_mesh(devices, spec):
+    mesh = jax.make_mesh(
+        (devices,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:devices]
+    )
+    return jax.device_put(tree(0), {"w": NamedSharding(mesh, spec), "b": NamedSharding(mesh, P())})
+
+
+@EACH_FORMAT
+def test_a_stored_state_opens_and_continues_on_any_backend(name, backend):
+    tx = OPTIMIZERS[name](**backend)
+    target = {"saved": fresh(tx, tree(0)), "later": tree(0)}
+    stored = serialization.from_bytes(target, (FOLDER / f"{name}.msgpack").read_bytes())
+    assert_same_up_to_ties(resume(tx, stored["saved"])["params"], stored["later"])
+
+
+@EACH_FORMAT
+def test_flax_serialization_round_trips(name):
+    tx = OPTIMIZERS[name]()
+    saved = begin(tx)
+    loaded = serialization.from_bytes(fresh(tx, tree(0)), serialization.to_bytes(saved))
+    assert_identical(loaded, saved)
+    assert_identical(resume(tx, loaded), resume(tx, saved))
+
+
+@EACH_FORMAT
+def test_orbax_round_trips_onto_another_mesh(name, tmp_path):
+    ocp, tx = pytest.importorskip("orbax.checkpoint"), OPTIMIZERS[name]()
+    saved, target = resume(tx, fresh(tx, on_mesh(8, P("x")))), fresh(tx, on_mesh(4, P(None, "x")))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "checkpoint", saved)
+        checkpointer.wait_until_finished()
+        loaded = checkpointer.restore(tmp_path / "checkpoint", target)
+    assert_identical(loaded, saved)
+    assert loaded["state"][1]["w"].sharding.is_equivalent_to(target["params"]["w"].sharding, 2)
+    assert_identical(resume(tx, loaded), resume(tx, saved))
+
+
+def test_orbax_does_not_cast_one_master_format_into_another(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    maker, user = (optax_ext.adam(0.1, master_weights=master) for master in ("int16", "int8"))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "checkpoint", maker.init(tree(0)))
+        checkpointer.wait_until_finished()
+        with pytest.raises(ValueError, match="master_weights"):
+            checkpointer.restore(tmp_path / "checkpoint", user.init(tree(0)))

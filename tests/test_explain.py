@@ -1,0 +1,38 @@
+import types
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optax_ext
+from pallas_kernels.choice import Request
+from pallas_kernels.target import Target
+from pallas_kernels.task import Task
+
+
+def test_reports_each_leaf():
+    params = dict(half=jnp.ones((2, 3), "bfloat16"), ids=jnp.arange(2), other=jnp.ones(4))
+    labels = dict(half="ours", ids="ours", other="sgd")
+    tx = optax.partition(dict(ours=optax_ext.adam(0.1, amsgrad=True), sgd=optax.sgd(0.1)), labels)
+    report = optax_ext.explain(tx, jax.device_put(params, jax.devices("cpu")[0]))
+    assert [(leaf.path, leaf.backend, leaf.state_bytes) for leaf in report.leaves] == [
+        ("['half']", "xla", 96),
+        ("['ids']", "none", 0),
+        ("['other']", "xla", 0),
+    ]
+    assert "no kernel for cpu" in str(report)
+    assert str(report).splitlines()[-1].startswith("12 parameters, 96 bytes of state")
+
+
+def test_reports_a_forced_kernel_and_what_it_leaves(kernel):
+    report = optax_ext.explain(optax_ext.adam(0.1, **kernel), [jnp.ones(3), jnp.ones(0)])
+    assert [leaf.backend for leaf in report.leaves] == [kernel["backend"], "xla"]
+    assert report.leaves[1].reason == "it is empty"
+
+
+@pytest.mark.parametrize("capability", ["gfx942", "7.5", "8.0", "12.0"])
+def test_auto_takes_xla_on_other_gpus(capability):
+    device = types.SimpleNamespace(platform="gpu", compute_capability=capability)
+    task = Task({"x": jnp.ones(128)}, {}, None)
+    assert Request().choose(task, Target.of_device(device, partitioned=False)).backend == "xla"

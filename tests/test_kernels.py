@@ -1,0 +1,159 @@
+"""The kernels give XLA's values on every shape that takes another path through them."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import optax_ext
+from pallas_kernels import dispatch, tiling
+from pallas_kernels.choice import Request
+from pallas_kernels.task import Task
+from tests.helpers import (
+    EIGHT_BYTES,
+    FIVE_BYTES,
+    assert_identical,
+    assert_same_up_to_ties,
+    backend_options,
+    random_tree,
+    train,
+)
+
+
+def against_xla(factory, kernel, shapes, dtype, route="step"):
+    params, grads = random_tree(shapes, dtype), random_tree(shapes, dtype, 1)
+    params, state = train(factory(), params, [params])
+    results = [
+        train(factory(**backend), params, [grads], route, state)
+        for backend in (kernel, {"backend": "xla"})
+    ]
+    assert_same_up_to_ties(*results)
+
+
+def test_the_arithmetic_happens_inside_a_pallas_call(kernel):
+    def primitives(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation.primitive.name
+            if equation.primitive.name not in ("pallas_call", "mpmd_map", "core_map"):
+                for inner in jax.extend.core.jaxprs_in_params(equation.params):
+                    yield from primitives(inner)
+
+    tx, params = optax_ext.adamw(0.1, **kernel | dict(interpret=True)), jnp.ones((8, 128))
+    found = set(
+        primitives(
+            jax.make_jaxpr(functools.partial(optax_ext.step, tx))(
+                params, tx.init(params), params
+            ).jaxpr
+        )
+    )
+    assert found & {"pallas_call", "mpmd_map", "core_map"}
+    assert "sqrt" not in found
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs an accelerator")
+def test_auto_runs_the_kernel_on_this_accelerator():
+    tx, shapes = optax_ext.adamw(0.1), {"w": (1001, 777), "x": (50257, 768)}
+    params = random_tree(shapes)
+    text = (
+        jax.jit(functools.partial(optax_ext.step, tx))
+        .lower(params, tx.init(params), params)
+        .as_text()
+    )
+    assert "mosaic_gpu" in text or "tpu_custom_call" in text
+    for dtype, options in (("float32", {}), ("bfloat16", EIGHT_BYTES), ("bfloat16", FIVE_BYTES)):
+        against_xla(
+            functools.partial(optax_ext.adamw, 0.1, clip_norm=1.0, **options), {}, shapes, dtype
+        )
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [("float32", dict(clip_norm=1.0)), ("bfloat16", EIGHT_BYTES), ("float16", {})],
+    ids=str,
+)
+def test_every_tile_size_in_one_launch(dtype, options, kernel):
+    shapes = dict(a=(), b=(2, 3, 1, 1, 1), c=(4227,), d=(2, 8, 128), e=(0,))
+    scales = dict(zip(shapes, (1.0, 2.0, 3.0, 4.0, 5.0), strict=True))
+    factory = functools.partial(
+        optax_ext.adamw,
+        0.01,
+        eps=1e-3,
+        lr_scale=scales,
+        mask=dict.fromkeys(shapes, True) | dict(d=False),
+        **options,
+    )
+    against_xla(factory, kernel, shapes, dtype)
+
+
+@pytest.mark.parametrize("shape", [(66, 64), (67, 77), (2, 3, 700), (4224,)], ids=str)
+def test_block_codes_on_whole_and_ragged_rows(shape, kernel, route):
+    factory = functools.partial(optax_ext.adamw, 0.01, amsgrad=True, **FIVE_BYTES)
+    against_xla(factory, kernel, {"w": shape}, "bfloat16", route)
+
+
+def test_more_leaves_than_one_launch_takes():
+    shapes = {f"{i:02}": (1 + i % 2,) for i in range(35)}
+    scales = {name: float(name) for name in shapes}
+    factory = functools.partial(optax_ext.adam, 0.01, eps=0.1, lr_scale=scales, clip_norm=1.0)
+    against_xla(factory, backend_options("gpu"), shapes, "float32")
+
+
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
+def test_tpu_blocks_in_any_memory_order(order, monkeypatch):
+    from pallas_kernels import tpu
+
+    monkeypatch.setattr(tpu, "axis_orders", lambda task, device: {order})
+    monkeypatch.setattr(tpu, "_vmem_bytes", lambda device: 2**19)
+    jax.clear_caches()
+    storage = EIGHT_BYTES if order[0] == 2 else FIVE_BYTES
+    shape = (2, 40, 530) if order[0] == 0 else (130, 2, 70)
+    against_xla(
+        functools.partial(optax_ext.adamw, 0.01, **storage),
+        backend_options("tpu") | dict(interpret=True),
+        {"w": shape},
+        "bfloat16",
+    )
+
+
+@pytest.mark.parametrize("blocks", [False, True])
+def test_a_shards_indices_are_those_of_the_whole_array(blocks, backend):
+    def body(values, scalars, tile):
+        return {"x": tile.index()}
+
+    body.stages = ()
+    shape, strides = (2, 2, 33 if blocks else 64), (2**31 + 5, 1000, 1)
+    task = Task(
+        {"x": jnp.zeros(shape, "int32")},
+        {"s": jnp.zeros((2, 2, 2), "int16")} if blocks else {},
+        body,
+        strides,
+    )
+    (result,) = jax.jit(lambda task: dispatch.run([task], {}, Request(**backend)))(task)
+    assert_identical(result["x"], np.tensordot(strides, np.indices(shape), 1).astype(np.int32))
+
+
+@given(st.lists(st.integers(0, 3000), min_size=1, max_size=5))
+def test_tiles_cover_each_element_once(sizes):
+    visits = [np.zeros(size, int) for size in sizes]
+    for tiles in tiling.cover(sizes, (1024, 128, 1)):
+        for program in range(tiles.start, tiles.stop):
+            run = [run for run in tiles.runs if run.first_program <= program][-1]
+            start = run.first_element + (program - run.first_program) * tiles.tile
+            assert start + tiles.tile <= sizes[run.member]
+            visits[run.member][start : start + tiles.tile] += 1
+    assert all((count == 1).all() for count in visits)
+
+
+@given(st.tuples(*[st.integers(1, 60000)] * 3), st.integers(4096, 2**18))
+def test_blocks_are_aligned_and_within_budget(shape, budget):
+    multiples = (1, 32, 128)
+    block = tiling.block_shape(shape, multiples, budget)
+    assert all(
+        side == size or side % m == 0 for side, size, m in zip(block, shape, multiples, strict=True)
+    )
+    assert np.prod(list(map(tiling.round_up, block, multiples))) <= budget

@@ -22,7 +22,7 @@ from benchmarks.cases import all_cases
 from benchmarks.contenders import JaxContender, interleave, torch_is_usable
 from benchmarks.machine import RESULTS, describe
 
-ROUNDS = 15
+ROUNDS = 11
 ACCELERATOR_MINUTES = 6.5
 
 

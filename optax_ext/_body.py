@@ -25,8 +25,8 @@ class LeafStep:
     rule: Rule
     formats: Formats
     noisy: bool
-    update_dtype: Any
-    """None to write the parameter itself."""
+    update_dtype: str | None
+    """None to write the parameter itself. A name, because NumPy's float64 equals None."""
     stages: tuple[tuple[str, ...], ...] = ()
 
     def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
@@ -41,7 +41,7 @@ class LeafStep:
             k: x[None] if k in real else jnp.stack([x.real, x.imag]) for k, x in values.items()
         }
         formats = dataclasses.replace(self.formats, dtype=self.formats.working_dtype)
-        update_dtype = self.update_dtype and jnp.finfo(self.update_dtype).dtype
+        update_dtype = self.update_dtype and jnp.finfo(self.update_dtype).dtype.name
         step = dataclasses.replace(self, formats=formats, update_dtype=update_dtype)
 
         def square(x: jax.Array) -> jax.Array:
@@ -76,25 +76,27 @@ class LeafStep:
 
         if "rate" not in scalars:
             return results | {"update": direction.astype(self.update_dtype)}
-        change = -scalars["rate"] * _decayed(direction, exact, scalars.get("decoupled_decay"))
-        if exact is None or weight is None:
+        rate, decay = scalars["rate"], scalars.get("decoupled_decay")
+        change = -rate * _decayed(direction, exact, decay)
+        aims_at_weight = is_half(formats.dtype) and (formats.master or noise is not None)
+        if exact is None or weight is None or (self.update_dtype and not aims_at_weight):
             return results | {"update": change.astype(self.update_dtype)}
-        if self.update_dtype is None:
-            exact += change
-            if isinstance(formats.master, MasterBits):
-                exact = tile.hold(exact)
-            elif noise is None or formats.master:
-                # The conversion rounds to nearest by itself.
-                return (
-                    results
-                    | ({MASTER: exact} if formats.master else {})
-                    | {"param": exact.astype(formats.dtype)}
-                )
-            new_weight, master = self._store(exact, noise)
-            return results | master | {"param": new_weight.astype(formats.dtype)}
-        if not is_half(formats.dtype):
-            return results | {"update": change.astype(self.update_dtype)}
-        return results | self._half_update(weight, exact + change, noise)
+        if self.update_dtype:
+            return results | self._half_update(weight, exact + change, noise)
+        if is_half(formats.dtype) and not formats.master and decay is not None:
+            # This form is cheaper, and the digits that it loses are far below a 16-bit weight's.
+            return results | self._write(exact * (1 - rate * decay) - rate * direction, noise, tile)
+        return results | self._write(exact + change, noise, tile)
+
+    def _write(self, exact: jax.Array, noise: Noise, tile: Tile) -> Arrays:
+        """The new parameter, and its master if it has one."""
+        master, dtype = self.formats.master, self.formats.dtype
+        if isinstance(master, MasterBits):
+            exact = tile.hold(exact)
+        elif master or noise is None:  # The conversion rounds to nearest by itself.
+            return {"param": exact.astype(dtype)} | ({MASTER: exact} if master else {})
+        weight, stored = self._store(exact, noise)
+        return {"param": weight.astype(dtype)} | stored
 
     def _store(self, exact: jax.Array, noise: Noise) -> tuple[jax.Array, Arrays]:
         """The new weight, still in the working dtype, and its master if it has one."""
@@ -107,7 +109,9 @@ class LeafStep:
         """The update that `optax.apply_updates` turns into the new 16-bit weight."""
 
         def towards(wanted: jax.Array) -> jax.Array:
-            return round_to(_unless(wanted - weight, wanted == weight), self.update_dtype)
+            return round_to(
+                _unless(wanted - weight, wanted == weight), jnp.dtype(self.update_dtype)
+            )
 
         wanted, master = self._store(exact, noise)
         if master:

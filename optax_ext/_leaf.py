@@ -110,7 +110,7 @@ def to_task(
         else:
             arrays["grad"] = _rows.scatter(jnp.zeros(leaf.shape, rows.dtype), ids, rows)
             ids = None
-    update_dtype = None if fused else leaf.update_dtype
+    update_dtype = None if fused else leaf.update_dtype.name
     stages = _stages(options, leaf, fused=fused, may_skip=ENABLED in scalars)
     body = LeafStep(options.rule, leaf.formats, noisy, update_dtype, stages)
     task = Task(

@@ -32,8 +32,8 @@ def whole_tile(shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -
     return Tile(lambda: strided_index(shape, strides or ()), block_max, spread)
 
 
-def _evaluate(task: Task, operands: Arrays, scalars: Scalars, *, staged: bool = False) -> Arrays:
-    tile = whole_tile(task.shape, task.strides)
+def _evaluate(task: Task, scalars: Scalars, *, staged: bool = False) -> Arrays:
+    operands, tile = task.operands, whole_tile(task.shape, task.strides)
     if staged:
         tile = tile._replace(hold=jax.lax.optimization_barrier)
     results = task.body(operands, scalars, tile)
@@ -46,23 +46,23 @@ def _evaluate(task: Task, operands: Arrays, scalars: Scalars, *, staged: bool = 
     }
 
 
-def _after(result: jax.Array, operands: Arrays) -> Arrays:
-    """The same operands, in a form that XLA cannot compute before `result` exists."""
+def _after(result: jax.Array, scalars: Scalars) -> Scalars:
+    """The same scalars, in a form that XLA cannot compute before `result` exists."""
     corner = result[(0,) * result.ndim]
-    # XLA cannot tell that this is always true. LLVM can, so it costs nothing.
+    # XLA cannot tell that this is always true.
     true = (corner != jnp.zeros_like(corner)).astype(jnp.int32) | 2 != 0
-    return {name: jnp.where(true, x, jnp.zeros((), x.dtype)) for name, x in operands.items()}
+    return {name: jnp.where(true, x, jnp.zeros((), x.dtype)) for name, x in scalars.items()}
 
 
 @functools.partial(jax.jit, static_argnames="staged")
 def _run(task: Task, scalars: Scalars, *, staged: bool) -> Arrays:
-    operands, finished = task.operands, dict[str, jax.Array]()
+    finished: Arrays = {}
     for stage in task.body.stages if staged and task.size else ():
-        results = _evaluate(task, operands, scalars, staged=True)
+        results = _evaluate(task, scalars, staged=True)
         finished |= {name: results[name] for name in stage}
         for name in stage:
-            operands = _after(results[name], operands)
-    return _evaluate(task, operands, scalars, staged=staged) | finished
+            scalars = _after(results[name], scalars)
+    return _evaluate(task, scalars, staged=staged) | finished
 
 
 def run(task: Task, scalars: Scalars, *, staged: bool = False) -> Arrays:
@@ -78,4 +78,4 @@ def run(task: Task, scalars: Scalars, *, staged: bool = False) -> Arrays:
 @jax.jit
 def total(task: Task) -> Arrays:
     """The sum of each result over the task's elements."""
-    return jax.tree.map(jnp.sum, _evaluate(task, task.operands, {}))
+    return jax.tree.map(jnp.sum, _evaluate(task, {}))

@@ -15,7 +15,7 @@ from benchmarks.contenders import JaxContender, TorchContender, torch_is_usable,
 from benchmarks.offline import update_and_apply
 from examples import train_lm
 
-RATE = 1e-3
+RATE, STEPS_IN_A_CALL = 1e-3, 100
 TORCH_STORAGE = {"master_weights": None, "state_dtype": "bfloat16", "rounding": "nearest"}
 COMPACT = {
     "8 bytes": {"master_weights": "int16", "state_dtype": "bfloat16"},
@@ -60,7 +60,8 @@ def _same_storage(shapes: trees.Shapes, dtype: str, rule: str, *, both_routes: b
             contenders["optax_ext xla"] = _contender(
                 optax_ext.step, factory(RATE, backend="xla", **storage), *arrays
             )
-    if torch_is_usable():
+    # Three copies of the largest tree's state do not fit in 80 GB.
+    if torch_is_usable() and shapes is not trees.LLAMA_1B:
         contenders["torch"] = TorchContender(torch_name, torch_options, *arrays)
     return contenders
 
@@ -100,6 +101,26 @@ def _lazy_rows() -> Contenders:
     }
 
 
+def _without_dispatch(shapes: trees.Shapes) -> Contenders:
+    """Many steps in each call, so that the host's work on thousands of arguments does not count."""
+    arrays = _random(shapes, "float32", 0), _random(shapes, "float32", 1)
+
+    def contender(step: Any, tx: Any) -> JaxContender:
+        def many(tx: Any, grads: Any, state: Any, params: Any) -> Any:
+            return jax.lax.fori_loop(
+                0, STEPS_IN_A_CALL, lambda _, c: step(tx, grads, c[1], c[0]), (params, state)
+            )
+
+        looped = _contender(many, tx, *arrays)
+        looped.least_traffic *= STEPS_IN_A_CALL
+        return looped
+
+    return {
+        "optax": contender(update_and_apply, optax.adamw(RATE)),
+        "optax_ext": contender(optax_ext.step, optax_ext.adamw(RATE)),
+    }
+
+
 def _training_step() -> Contenders:
     params, loss = train_lm.build()
     batch = jnp.asarray(train_lm.split(train_lm.python_manual())[1][: train_lm.BATCH])
@@ -130,6 +151,11 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
                 f"{tree}, {dtype}, AdamW",
                 bind(_same_storage, shapes, dtype, "AdamW", both_routes=tree == "GPT-2"),
             )
+    if jax.default_backend() != "cpu":
+        yield (
+            f"1000 leaves, {STEPS_IN_A_CALL} steps in a call",
+            bind(_without_dispatch, trees.SMALL_LEAVES),
+        )
     yield "whole training step", _training_step
     yield "1,024 of 1M rows, lazy", _lazy_rows
     yield "GPT-2, bfloat16 with master", bind(_master, trees.GPT2)

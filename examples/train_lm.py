@@ -12,7 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
-from tqdm import trange
 
 import optax_ext
 
@@ -92,6 +91,8 @@ def make_train_step(tx: optax.GradientTransformation, loss: Loss) -> Any:
 
 
 def main() -> None:
+    from tqdm import trange  # The benchmarks import this file, and need no progress bar.
+
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own manual")
     parser.add_argument("--steps", type=int, default=600, metavar="N")

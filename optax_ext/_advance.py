@@ -74,7 +74,9 @@ def _rate_scalars(options: Options, inputs: Scalars) -> Scalars:
         scalars["rate"] = inputs["learning_rate"] * inputs.get("lr_scale", 1)
     if "weight_decay" in inputs:
         name = "decoupled_decay" if options.decoupled else "l2_decay"
-        scalars[name] = inputs["weight_decay"] * inputs.get("mask", 1)
+        scalars[name] = inputs["weight_decay"]
+        if "mask" in inputs:
+            scalars["mask"] = inputs["mask"]
     return scalars
 
 

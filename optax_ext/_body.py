@@ -19,7 +19,7 @@ class LeafStep:
     """Maps "grad", "param" and the stored arrays to new stored arrays and "param" or "update".
 
     A stage whose scalar is absent is left out: "grad_shrink" and "grad_factor", "l2_decay",
-    "decoupled_decay" and "rate". Without a rate, the update is the rule's direction.
+    "decoupled_decay", "mask" and "rate". Without a rate, the update is the rule's direction.
     """
 
     rule: Rule
@@ -68,7 +68,7 @@ class LeafStep:
         grad = values["grad"].astype(working)
         for factor in ("grad_shrink", "grad_factor"):
             grad = grad * scalars[factor] if factor in scalars else grad
-        grad = _decayed(grad, exact, scalars.get("l2_decay"))
+        grad = self._decayed(grad, exact, scalars, "l2_decay")
 
         moments = {name: x.astype(working) for name, x in formats.decode(values, tile).items()}
         direction, moments = self.rule.direction(grad, moments, scalars, square)
@@ -76,17 +76,27 @@ class LeafStep:
 
         if "rate" not in scalars:
             return results | {"update": direction.astype(self.update_dtype)}
-        rate, decay = scalars["rate"], scalars.get("decoupled_decay")
-        change = -rate * _decayed(direction, exact, decay)
+        rate = scalars["rate"]
+        change = -rate * self._decayed(direction, exact, scalars, "decoupled_decay")
         aims_at_weight = is_half(formats.dtype) and (formats.master or noise is not None)
         if exact is None or weight is None or (self.update_dtype and not aims_at_weight):
             return results | {"update": change.astype(self.update_dtype)}
         if self.update_dtype:
             return results | self._half_update(weight, exact + change, noise)
-        if is_half(formats.dtype) and not formats.master and decay is not None:
+        if is_half(formats.dtype) and not formats.master and "decoupled_decay" in scalars:
             # This form is cheaper, and the digits that it loses are far below a 16-bit weight's.
-            return results | self._write(exact * (1 - rate * decay) - rate * direction, noise, tile)
+            kept = 1 - rate * scalars["decoupled_decay"] * scalars.get("mask", 1)
+            return results | self._write(exact * kept - rate * direction, noise, tile)
         return results | self._write(exact + change, noise, tile)
+
+    def _decayed(self, x: jax.Array, weight: Any, scalars: Scalars, decay: str) -> jax.Array:
+        if decay not in scalars:
+            return x
+        # Decay would turn an infinite weight, such as the logarithm of zero, into NaN. That must
+        # not happen outside the mask, nor in a format that promises to keep infinities.
+        if "mask" in scalars or isinstance(self.formats.master, MasterBits):
+            weight = jnp.where(jnp.abs(weight) == jnp.inf, jnp.zeros((), x.dtype), weight)
+        return x + scalars[decay] * scalars.get("mask", 1) * weight
 
     def _write(self, exact: jax.Array, noise: Noise, tile: Tile) -> Arrays:
         """The new parameter, and its master if it has one."""
@@ -125,10 +135,3 @@ class LeafStep:
 def _unless(update: jax.Array, arrived: jax.Array) -> jax.Array:
     # Adding -0 changes no weight, not even -0, and inf - inf would be NaN.
     return jnp.where(arrived, jnp.float32(-0.0), update)
-
-
-def _decayed(x: jax.Array, weight: Any, decay: jax.Array | None) -> jax.Array:
-    if decay is None:
-        return x
-    # An infinite weight, such as a log-probability of zero, stays as it is rather than become NaN.
-    return x + decay * jnp.where(jnp.abs(weight) == jnp.inf, jnp.zeros((), x.dtype), weight)

@@ -80,16 +80,15 @@ def check_kind(options: "Options", state: Any) -> None:
             "optimizer's init returned, restore a checkpoint into that structure, or import an "
             "Optax state with optax_ext.interop.from_optax."
         )
-    slots = {slot.name for slot in options.rule.slots}
-    if (
-        hasattr(state, "nu_max")
-        and (state.nu_max is None) == ("nu_max" in slots)
-        and jax.tree.leaves(state[1])
-    ):
-        misfit("amsgrad", "it has no nu_max" if state.nu_max is None else "it has a nu_max")
+    # Where no leaf is trained, a tree-shaped field may be None under any options.
+    has_leaves = bool(jax.tree.leaves(getattr(state, options.rule.slots[0].name)))
+    for slot, option in options.rule.optional_slots.items():
+        absent = getattr(state, slot) is None
+        if has_leaves and absent == getattr(options.rule, option):
+            misfit(option, f"it has {'no' if absent else 'a'} {slot}")
     if (state.scales is None) == (options.storage.state_dtype == "int8"):
         misfit("state_dtype", "it holds floats" if state.scales is None else "it holds int8 codes")
-    if (state.leaf_count is None) == options.per_leaf_count and jax.tree.leaves(state[1]):
+    if (state.leaf_count is None) == options.per_leaf_count and has_leaves:
         misfit(
             "per_leaf_count",
             "it has one count" if options.per_leaf_count else "each leaf has a count",

@@ -15,7 +15,6 @@ if not any(Path("/dev").glob("accel[0-9]*")) and "TPU_NAME" not in os.environ:
     os.environ.setdefault("JAX_PLATFORMS", "cuda,cpu" if Path("/dev/nvidiactl").exists() else "cpu")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
-import hypothesis
 import jax
 import pytest
 
@@ -24,8 +23,6 @@ from tests.helpers import backend_options
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
-hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
-hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(params=["xla", "gpu", "tpu"])

@@ -92,7 +92,7 @@ def test_eight_bits_round_without_bias_and_keep_special_values():
 def test_special_weights_survive_a_step(storage, backend, route):
     params = jnp.asarray(np.resize(SPECIAL[:5], 128), "bfloat16")
     new, _ = train(
-        optax_ext.adam(0.1, **storage, **backend), params, [jnp.zeros_like(params)], route
+        optax_ext.adamw(0.1, **storage, **backend), params, [jnp.zeros_like(params)], route
     )
     assert_same_floats(new, params)
 

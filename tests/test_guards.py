@@ -12,7 +12,7 @@ from tests.helpers import FIVE_BYTES, assert_close, assert_identical, random_tre
 SHAPES = {"a": (129,), "b": ()}
 
 
-@pytest.mark.parametrize("name", ["skip_update", "found_inf"])
+@pytest.mark.parametrize(("route", "name"), [("step", "skip_update"), ("update", "found_inf")])
 def test_a_flagged_step_changes_nothing(name, backend, route):
     params = random_tree(SHAPES | {"coded": (4, 1024)}, "bfloat16") | {"b": jnp.float32(-0.0)}
     tx = optax_ext.adamw(

@@ -7,11 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import optax_ext
-from pallas_kernels import dispatch, tiling
+from pallas_kernels import dispatch
 from pallas_kernels.choice import Request
 from pallas_kernels.task import Task
 from tests.helpers import (
@@ -111,7 +109,7 @@ def test_tpu_blocks_in_any_memory_order(order, monkeypatch):
     monkeypatch.setattr(tpu, "_vmem_bytes", lambda device: 2**19)
     jax.clear_caches()
     storage = EIGHT_BYTES if order[0] == 2 else FIVE_BYTES
-    shape = (2, 40, 530) if order[0] == 0 else (130, 2, 70)
+    shape = (2, 40, 530) if order[0] == 0 else (130, 2, 40) if order[0] == 1 else (130, 2, 3)
     against_xla(
         functools.partial(optax_ext.adamw, 0.01, **storage),
         backend_options("tpu") | dict(interpret=True),
@@ -135,25 +133,3 @@ def test_a_shards_indices_are_those_of_the_whole_array(blocks, backend):
     )
     (result,) = jax.jit(lambda task: dispatch.run([task], {}, Request(**backend)))(task)
     assert_identical(result["x"], np.tensordot(strides, np.indices(shape), 1).astype(np.int32))
-
-
-@given(st.lists(st.integers(0, 3000), min_size=1, max_size=5))
-def test_tiles_cover_each_element_once(sizes):
-    visits = [np.zeros(size, int) for size in sizes]
-    for tiles in tiling.cover(sizes, (1024, 128, 1)):
-        for program in range(tiles.start, tiles.stop):
-            run = [run for run in tiles.runs if run.first_program <= program][-1]
-            start = run.first_element + (program - run.first_program) * tiles.tile
-            assert start + tiles.tile <= sizes[run.member]
-            visits[run.member][start : start + tiles.tile] += 1
-    assert all((count == 1).all() for count in visits)
-
-
-@given(st.tuples(*[st.integers(1, 60000)] * 3), st.integers(4096, 2**18))
-def test_blocks_are_aligned_and_within_budget(shape, budget):
-    multiples = (1, 32, 128)
-    block = tiling.block_shape(shape, multiples, budget)
-    assert all(
-        side == size or side % m == 0 for side, size, m in zip(block, shape, multiples, strict=True)
-    )
-    assert np.prod(list(map(tiling.round_up, block, multiples))) <= budget

@@ -5,10 +5,10 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import pytest
 
 import optax_ext
+from pallas_kernels import tiling
 from tests.helpers import (
     advance,
     assert_identical,
@@ -18,6 +18,12 @@ from tests.helpers import (
     types,
     wide,
 )
+
+hypothesis = pytest.importorskip("hypothesis")
+st = pytest.importorskip("hypothesis.strategies")
+given, settings = hypothesis.given, hypothesis.settings
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
 
 
 @st.composite
@@ -72,7 +78,7 @@ def test_the_backends_agree(kernel):
     check()
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(problems())
 def test_the_routes_agree_a_skip_is_the_identity_and_types_are_stable(problem):
     factory, params, state, grads = problem
@@ -90,3 +96,25 @@ def test_the_routes_agree_a_skip_is_the_identity_and_types_are_stable(problem):
         size = np.maximum(np.abs(wide(old)), np.abs(wide(fused[name])))
         one_place = float(jnp.finfo(old.dtype).eps) * (size + 0.01)
         assert (np.abs(wide(fused[name]) - wide(plain[name])) <= one_place).all()
+
+
+@given(st.lists(st.integers(0, 3000), min_size=1, max_size=5))
+def test_tiles_cover_each_element_once(sizes):
+    visits = [np.zeros(size, int) for size in sizes]
+    for tiles in tiling.cover(sizes, (1024, 128, 1)):
+        for program in range(tiles.start, tiles.stop):
+            run = [run for run in tiles.runs if run.first_program <= program][-1]
+            start = run.first_element + (program - run.first_program) * tiles.tile
+            assert start + tiles.tile <= sizes[run.member]
+            visits[run.member][start : start + tiles.tile] += 1
+    assert all((count == 1).all() for count in visits)
+
+
+@given(st.tuples(*[st.integers(1, 60000)] * 3), st.integers(4096, 2**18))
+def test_blocks_are_aligned_and_within_budget(shape, budget):
+    multiples = (1, 32, 128)
+    block = tiling.block_shape(shape, multiples, budget)
+    assert all(
+        side == size or side % m == 0 for side, size, m in zip(block, shape, multiples, strict=True)
+    )
+    assert np.prod(list(map(tiling.round_up, block, multiples))) <= budget

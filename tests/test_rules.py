@@ -137,3 +137,10 @@ def test_needs_no_implicit_promotion():
     with jax.numpy_dtype_promotion("strict"):
         new, _ = train(tx, params, [params], grad_scale=2.0)
     assert_close(new, jax.tree.map(lambda p: np.full(p.shape, 0.75), params), rtol=1e-4)
+
+
+def test_an_infinite_weight_outside_the_mask_stays_infinite(route):
+    params = [jnp.array([-np.inf]), jnp.array([-np.inf], "bfloat16")]
+    for factory in (optax_ext.adam, optax_ext.adamw):
+        tx = factory(0.1, weight_decay=0.1, mask=False)
+        assert_close(train(tx, params, [[jnp.zeros(1)] * 2], route)[0], params)

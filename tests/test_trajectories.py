@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import optax_ext
-from tests.helpers import advance, backend_options, wide
+from tests.helpers import TORCH_STORAGE, advance, backend_options, wide
 
 DATA = Path(__file__).parent / "data" / "trajectories"
 MANIFEST = json.loads((DATA / "manifest.json").read_text())
@@ -148,6 +148,13 @@ def test_xla_follows_the_recording(case, route):
 @pytest.mark.parametrize("name", ["gpu", "tpu"])
 def test_kernels_follow_the_recording(case, name):
     check(case, backend_options(name), "step")
+
+
+@over([case for case in ROUNDED if (case["framework"], case["dtype"]) == ("torch", "bfloat16")])
+def test_pytorch_storage_gives_pytorchs_bits(case):
+    recording, (ours, _) = np.load(DATA / case["file"]), replay(case, TORCH_STORAGE, "step")
+    equal = [(ours[leaf] == recording[f"param/{leaf}"]).ravel() for leaf in ours]
+    assert np.concatenate(equal).mean() >= 0.98
 
 
 @over(ROUNDED)

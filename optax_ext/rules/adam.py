@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -27,6 +27,7 @@ class Adam(Rule):
     state_type = AdamState
     decay_rates = ("b1", "b2")
     offsets = ("eps", "eps_root")
+    optional_slots: ClassVar[Mapping[str, str]] = {"nu_max": "amsgrad"}
     corrects_bias = True
 
     def __post_init__(self) -> None:

@@ -30,6 +30,8 @@ class Rule:
     """Hyperparameters in [0, 1). Each arrives with its exact complement, as `one_minus_<name>`."""
     offsets: ClassVar[tuple[str, ...]]
     """Hyperparameters that may be any non-negative number."""
+    optional_slots: ClassVar[Mapping[str, str]] = {}
+    """For each slot that only some states have, the boolean option that adds it."""
     corrects_bias: ClassVar[bool] = False
     """Whether the direction depends on the number of updates."""
     direction_reads_old_slots: ClassVar[bool] = False

@@ -51,7 +51,11 @@ def test_orbax_round_trips_onto_another_mesh(name, tmp_path):
         loaded = checkpointer.restore(tmp_path / "checkpoint", target)
     assert_identical(loaded, saved)
     assert loaded["state"][1]["w"].sharding.is_equivalent_to(target["params"]["w"].sharding, 2)
-    assert_identical(resume(tx, loaded), resume(tx, saved))
+    continued = resume(tx, loaded)
+    moved = jax.device_put(jax.device_get(saved), jax.tree.map(lambda x: x.sharding, target))
+    assert_identical(continued, resume(tx, moved))
+    # XLA fuses multiplies and adds differently for another shard shape, which can tip a tie.
+    assert_same_up_to_ties(continued, resume(tx, saved))
 
 
 def test_orbax_does_not_cast_one_master_format_into_another(tmp_path):

@@ -109,20 +109,12 @@ def main() -> None:
         "h100, GPT-2, clipped and guarded": (trees.GPT2, guarded),
     }
     for device in ("h100", "cpu"):
-        cases |= {
-            f"{device}, {n} leaves": (trees.SMALL_LEAVES[:n], plain) for n in (100, 300, 1000)
-        }
+        cases |= {f"{device}, {n} leaves": (trees.SMALL_LEAVES[:n], plain) for n in (100, 1000)}
     results = {}
     for name, (shapes, (theirs, ours)) in cases.items():
         params = abstract(shapes, "float32", name.split(",")[0])
         contenders = {"optax": (update_and_apply, theirs), "optax_ext": (optax_ext.step, ours)}
-        rounds = [
-            {who: _measure(*how, params) for who, how in contenders.items()} for _ in range(3)
-        ]
-        results[name] = {
-            who: sorted((r[who] for r in rounds), key=lambda x: x["seconds"])[1]
-            for who in contenders
-        }
+        results[name] = {who: _measure(*how, params) for who, how in contenders.items()}
         print(name, results[name], flush=True)
     report = {"machine": describe(), "compiled": results}
     (RESULTS / "offline.json").write_text(json.dumps(report, indent=1) + "\n")

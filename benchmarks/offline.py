@@ -48,8 +48,8 @@ def update_and_apply(tx: Any, grads: Any, state: Any, params: Any, **extra: Any)
     return optax.apply_updates(params, updates), state
 
 
-def lower(step: Any, tx: Any, params: Any, grads: Any = None) -> Any:
-    """Lowers a donated step, with the state split like the parameter of its rank, or not at all."""
+def lower(step: Any, tx: Any, params: Any, grads: Any = None, *, donate: bool = True) -> Any:
+    """Lowers a step, with the state split like the parameter of its rank, or not at all."""
     shardings = {x.ndim: x.sharding for x in jax.tree.leaves(params)}
     first = next(iter(shardings.values()))
     shardings[0] = first.update(spec=jax.P()) if hasattr(first, "spec") else first
@@ -57,10 +57,11 @@ def lower(step: Any, tx: Any, params: Any, grads: Any = None) -> Any:
         lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=shardings[x.ndim]),
         jax.eval_shape(tx.init, params),
     )
-    donated = jax.jit(
-        lambda params, state, grads: step(tx, grads, state, params), donate_argnums=(0, 1)
+    jitted = jax.jit(
+        lambda params, state, grads: step(tx, grads, state, params),
+        donate_argnums=(0, 1) if donate else (),
     )
-    return donated.lower(params, state, params if grads is None else grads)
+    return jitted.lower(params, state, params if grads is None else grads)
 
 
 def launches(compiled: Any) -> list[str]:

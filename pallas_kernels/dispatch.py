@@ -32,15 +32,15 @@ def _run(request: Request, target: Target, tasks: Sequence[Task], scalars: Scala
 
     staged = target.platform == "cpu" and not target.partitioned
     results = {"xla": iter([xla.run(task, scalars, staged=staged) for task in share("xla")])}
+    mode = {"in_place": target.in_place, "interpret": request.interpret}
     if "gpu" in backends:
         from pallas_kernels import gpu
 
-        results["gpu"] = iter(gpu.run(share("gpu"), scalars, interpret=request.interpret))
+        results["gpu"] = iter(gpu.run(share("gpu"), scalars, **mode))
     if "tpu" in backends:
         from pallas_kernels import tpu
 
-        device, interpret = target.device, request.interpret
-        results["tpu"] = iter(tpu.run(share("tpu"), scalars, device, interpret=interpret))
+        results["tpu"] = iter(tpu.run(share("tpu"), scalars, target.device, **mode))
     return [next(results[backend]) for backend in backends]
 
 

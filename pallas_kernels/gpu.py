@@ -84,9 +84,12 @@ def _programs(plan: Sequence[tuple[_Cut, tiling.Pass]]) -> int:
     return plan[-1][1].stop
 
 
+def _flat_shape(task: Task) -> tuple[int, ...]:
+    return (task.size // BLOCK, BLOCK) if task.blocks else (task.size,)
+
+
 def _flatten(task: Task) -> Arrays:
-    shape = (-1, BLOCK) if task.blocks else (-1,)
-    elements = {name: x.reshape(shape) for name, x in task.elements.items()}
+    elements = {name: x.reshape(_flat_shape(task)) for name, x in task.elements.items()}
     return elements | {name: x.ravel() for name, x in task.blocks.items()}
 
 
@@ -114,41 +117,38 @@ def _for_each_cut(
         pl.when(within)(functools.partial(work, cut, tiles))
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
+@functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
 def _update(
-    tasks: list[Task], table: ScalarTable, rows: jax.Array, *, interpret: bool
+    tasks: list[Task], table: ScalarTable, rows: jax.Array, *, in_place: bool, interpret: bool
 ) -> list[Arrays]:
     first, plan = tasks[0], _plan(tasks, _LOADS_PER_THREAD)
     results = first.result_dtypes(table.example())
-    flat = [_flatten(task) for task in tasks]
-    in_place = [{k: jax.new_ref(x) for k, x in arrays.items() if k in results} for arrays in flat]
-    read_only = [{k: x for k, x in arrays.items() if k not in results} for arrays in flat]
-    fresh = [
-        {
-            name: jax.ShapeDtypeStruct(arrays[next(iter(first.elements))].shape, dtype)
-            for name, dtype in results.items()
-            if name not in arrays
-        }
-        for arrays in flat
+    places = [
+        gpu_memory.places(_flatten(task), results, _flat_shape(task), in_place=in_place)
+        for task in tasks
     ]
+    overwritten, read_only, fresh = map(list, zip(*places, strict=True))
 
     def kernel(program: jax.Array, words: Any, rows: Any, inputs: Any, *outputs: Any) -> None:
+        enabled = table.is_enabled(words)
+
         def work(cut: _Cut, tiles: tiling.Pass) -> None:
             def load(member: int, start: jax.Array) -> tuple[Arrays, jax.Array, jax.Array]:
-                refs = inputs[member] | in_place[member]
+                refs = inputs[member] | overwritten[member]
                 index = start if first.strides is None else cut.index(tasks[member], start)
                 return {k: cut.load(ref, start) for k, ref in refs.items()}, index, rows[member]
 
             values, index, row = _on_own_array(program, tiles, load)
             new = first.body(values, table.read(words, row), cut.tile(index))
+            new = new if in_place else gpu_memory.unless_skipped(enabled, new, values)
 
             def store(member: int, start: jax.Array) -> None:
-                for name, ref in (in_place[member] | outputs[member]).items():
+                for name, ref in (overwritten[member] | outputs[member]).items():
                     gpu_memory.store(cut.window(ref, start), new[name])
 
             _on_own_array(program, tiles, store)
 
-        pl.when(table.is_enabled(words))(lambda: _for_each_cut(program, plan, work))
+        pl.when(enabled if in_place else True)(lambda: _for_each_cut(program, plan, work))
 
     run = gpu_memory.launch(kernel, _programs(plan), fresh, name="update", interpret=interpret)
     written = run(table.words, rows, read_only)
@@ -157,7 +157,7 @@ def _update(
             name: x.reshape(task.blocks[name].shape if name in task.blocks else task.shape)
             for name, x in (outputs | {k: jax.freeze(ref) for k, ref in refs.items()}).items()
         }
-        for task, refs, outputs in zip(tasks, in_place, written, strict=True)
+        for task, refs, outputs in zip(tasks, overwritten, written, strict=True)
     ]
 
 
@@ -196,20 +196,22 @@ def _groups(tasks: dict[int, Task]) -> Iterator[list[int]]:
             yield [keys[position] for position in group]
 
 
-def run(tasks: Sequence[Task], scalars: Scalars, *, interpret: bool) -> list[Arrays]:
+def run(
+    tasks: Sequence[Task], scalars: Scalars, *, in_place: bool, interpret: bool
+) -> list[Arrays]:
     """Runs the tasks in as few launches as the kernel argument limit allows."""
-    table = ScalarTable.pack(scalars)
+    table, mode = ScalarTable.pack(scalars), {"in_place": in_place, "interpret": interpret}
     results, flat = {}, {}
     for position, task in enumerate(tasks):
         if task.blocks and not task.has_flat_blocks:
             row = np.array([task.row], np.int32)
-            results[position] = gpu_rows.update(task.anonymous(), table, row, interpret=interpret)
+            results[position] = gpu_rows.update(task.anonymous(), table, row, **mode)
         else:
             flat[position] = task
     for group in _groups(flat):
         rows = np.array([tasks[position].row for position in group], np.int32)
         members = [tasks[position].anonymous() for position in group]
-        results.update(zip(group, _update(members, table, rows, interpret=interpret), strict=True))
+        results.update(zip(group, _update(members, table, rows, **mode), strict=True))
     return [results[position] for position in range(len(tasks))]
 
 

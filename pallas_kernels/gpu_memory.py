@@ -10,7 +10,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import tiling
 from pallas_kernels.derivatives import without_derivatives
-from pallas_kernels.task import BLOCK, Task, Tile, wrap_int32
+from pallas_kernels.task import BLOCK, Arrays, Task, Tile, wrap_int32
 
 THREADS = 128
 WARPS = 4
@@ -27,6 +27,32 @@ def store(window: Any, value: jax.Array) -> None:
         plgpu.store(window, value, optimized=False)
     else:
         window[...] = value
+
+
+def select(keep: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
+    # Mosaic GPU cannot select among 8-bit values.
+    dtype = jnp.int32 if new.dtype == jnp.int8 else new.dtype
+    return jnp.where(keep, new.astype(dtype), old.astype(dtype)).astype(new.dtype)
+
+
+def unless_skipped(enabled: Any, new: Arrays, old: Arrays) -> Arrays:
+    """What a kernel that is not in place must write, since a skipped step keeps the old values."""
+    if enabled is True:
+        return new
+    return {name: select(enabled, x, old[name]) if name in old else x for name, x in new.items()}
+
+
+def places(
+    arrays: Arrays, results: dict[str, Any], shape: tuple[int, ...], *, in_place: bool
+) -> tuple[dict[str, Any], Arrays, dict[str, jax.ShapeDtypeStruct]]:
+    """References to the arrays that are overwritten, the other arrays, and the new ones' types."""
+    refs = {name: jax.new_ref(x) for name, x in arrays.items() if in_place and name in results}
+    fresh = {
+        name: jax.ShapeDtypeStruct(arrays[name].shape if name in arrays else shape, dtype)
+        for name, dtype in results.items()
+        if name not in refs
+    }
+    return refs, {name: x for name, x in arrays.items() if name not in refs}, fresh
 
 
 def iota(shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:

@@ -15,6 +15,8 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
+from pallas_kernels.donation import may_overwrite
+
 T = TypeVar("T")
 
 
@@ -26,6 +28,8 @@ class Target:
     device: Any = None
     partitioned: bool = False
     """Whether XLA will split the program over devices, which it cannot do to a kernel."""
+    in_place: bool = True
+    """Whether a kernel can overwrite its operands without XLA copying them first."""
 
     @classmethod
     def of_device(cls, device: Any, *, partitioned: bool) -> "Target":
@@ -62,7 +66,7 @@ def _lowering_target(context: Any) -> Target:
     device = None if exported or module.backend is None else module.backend.devices()[0]
     if device and Target.of_device(device, partitioned=partitioned).platform != platforms[0]:
         device = None
-    return Target(platforms[0], device, partitioned)
+    return Target(platforms[0], device, partitioned, may_overwrite(module.module))
 
 
 def _lower(context: Any, *operands: Any, portable: Any, call: Callable[..., Any]) -> Any:

@@ -107,7 +107,7 @@ class _Blocking:
         return Tile(index, block_max, spread)
 
 
-@functools.partial(jax.jit, static_argnames=("order", "vmem_bytes", "interpret"))
+@functools.partial(jax.jit, static_argnames=("order", "vmem_bytes", "in_place", "interpret"))
 def _update(
     task: Task,
     table: ScalarTable,
@@ -115,6 +115,7 @@ def _update(
     *,
     order: tuple[int, ...],
     vmem_bytes: int,
+    in_place: bool,
     interpret: bool,
 ) -> Arrays:
     results = task.result_dtypes(table.example())
@@ -167,7 +168,7 @@ def _update(
         input_output_aliases={
             2 + names.index(name): position
             for position, name in enumerate(sorted(results))
-            if name in arrays and not interpret
+            if name in arrays and in_place and not interpret
         },
         compiler_params=pltpu.CompilerParams(dimension_semantics=(pltpu.PARALLEL,) * len(shape)),
         interpret=pltpu.InterpretParams() if interpret else False,
@@ -178,7 +179,9 @@ def _update(
     return {name: x.reshape(x.shape[len(padding) :]) for name, x in restored.items()}
 
 
-def run(tasks: Sequence[Task], scalars: Scalars, device: Any, *, interpret: bool) -> list[Arrays]:
+def run(
+    tasks: Sequence[Task], scalars: Scalars, device: Any, *, in_place: bool, interpret: bool
+) -> list[Arrays]:
     """Runs each task as one kernel call."""
     table = ScalarTable.pack(scalars)
     with jax.enable_x64(False):  # Mosaic has no 64-bit types, not even for a constant.
@@ -189,6 +192,7 @@ def run(tasks: Sequence[Task], scalars: Scalars, device: Any, *, interpret: bool
                 np.array([task.row], np.int32),
                 order=min(axis_orders(task, device)),
                 vmem_bytes=_vmem_bytes(device),
+                in_place=in_place,
                 interpret=interpret,
             )
             for task in tasks

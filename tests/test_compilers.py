@@ -74,6 +74,24 @@ def test_sixteen_bit_storage_is_in_place(chip, storage):
     } <= {"gpu", "tpu"}
 
 
+@ONE_OF_EACH
+@pytest.mark.parametrize("storage", [{}, FIVE_BYTES], ids=["master", "5 bytes"])
+@pytest.mark.parametrize("steps", [1, 3], ids=["alone", "in a loop"])
+def test_without_donation_only_a_loop_is_updated_in_place(chip, storage, steps):
+    def step(tx, grads, state, params):
+        def once(_, carry):
+            return optax_ext.step(tx, grads, *carry[::-1], skip_update=state.skipped)
+
+        carry = params, state
+        return once(0, carry) if steps == 1 else jax.lax.fori_loop(0, steps, once, carry)
+
+    params = abstract([(8192, 4096), (1001, 777)], "bfloat16", chip)
+    compiled = lower(step, optax_ext.adamw(0.1, **storage), params, donate=False).compile()
+    assert {"output_to_operand_aliasing" in line for line in kernels(compiled)} == {steps > 1}
+    assert temporary_bytes_per_parameter(compiled, params) < 0.1
+    assert steps > 1 or not re.search(r"\[(8192,4096|33554432)\]\S* copy", compiled.as_text())
+
+
 OPTIONS = {
     "paddle": functools.partial(
         optax_ext.adam,

@@ -1,5 +1,6 @@
 """The kernels give XLA's values on every shape that takes another path through them."""
 
+import dataclasses
 import functools
 import itertools
 
@@ -92,6 +93,25 @@ def test_every_tile_size_in_one_launch(dtype, options, kernel):
 def test_block_codes_on_whole_and_ragged_rows(shape, kernel, route):
     factory = functools.partial(optax_ext.adamw, 0.01, amsgrad=True, **FIVE_BYTES)
     against_xla(factory, kernel, {"w": shape}, "bfloat16", route)
+
+
+@pytest.mark.parametrize("in_place", [True, False])
+def test_steps_and_skips_with_and_without_donation(in_place, kernel, monkeypatch):
+    run = dispatch._run
+    monkeypatch.setattr(
+        dispatch,
+        "_run",
+        lambda request, target, *work: run(
+            request, dataclasses.replace(target, in_place=in_place), *work
+        ),
+    )
+    # Other shapes in each case, or JAX would reuse the first one's trace.
+    params = random_tree(dict(flat=(66, 64), ragged=(67, 77 + in_place), small=(130,)), "bfloat16")
+    factory = functools.partial(optax_ext.adamw, 0.01, **FIVE_BYTES)
+    params, state = train(factory(), params, [params])
+    step = jax.jit(functools.partial(optax_ext.step, factory(**kernel), params, state, params))
+    assert_identical(step(skip_update=True), (params, state._replace(skipped=jnp.int32(1))))
+    assert_same_up_to_ties(step(skip_update=False), train(factory(), params, [params], state=state))
 
 
 def test_more_leaves_than_one_launch_takes():

@@ -110,10 +110,10 @@ def explain(
                     choice = _choice(optimizer.options, leaf, devices, fused=fused)
                     found[move.path] = choice, found[move.path][1] + size
 
-    jax.eval_shape(trace, params)
+    jax.eval_shape(trace, tree.build(None if type_of(x) is None else x for x in tree.leaves))
     entries = []
     for path, param in zip(tree.paths, tree.leaves, strict=True):
-        if kind := type_of(param):
+        if (kind := type_of(param)) is not None:
             foreign = Choice(
                 "xla", "no optax_ext transformation takes it, so its state is not counted"
             )

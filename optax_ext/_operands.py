@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_ext import _rows, _state
 from optax_ext._leaf import Leaf
@@ -59,6 +60,12 @@ def pair(
     values = grad.rows if isinstance(grad, RowGrad) else grad
     if isinstance(grad, RowGrad):
         values = jnp.asarray(values)
+    for role, x, other in (("gradient", values, param), ("parameter", param, values)):
+        if is_inexact(other) and type_of(x) is None and not isinstance(x, np.ndarray | None):
+            raise TypeError(
+                f"The {role} at {path} is a {type(x).__name__}. Pass a JAX or NumPy array, or "
+                "None as the gradient to leave the leaf alone."
+            )
     if not is_inexact(values) or not (is_inexact(param) or (param is None and stored)):
         return None
     if not stored:

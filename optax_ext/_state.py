@@ -131,7 +131,7 @@ def check_leaf(formats: Formats, shape: tuple[int, ...], stored: Arrays, path: s
             misfit(
                 option,
                 f"the {name} of the {formats.dtype} parameter {path} is "
-                f"{found and found.dtype}, not {wanted_dtype}",
+                f"{getattr(found, 'dtype', None)}, not {wanted_dtype}",
             )
         if found.shape != wanted_shape:
             raise ValueError(

@@ -47,29 +47,27 @@ def _update(
 def rehearse(
     tx: Any, grads: Any, state: Any, tree: Tree, shardings: dict[str, Any], extra: Any
 ) -> tuple[Collector, set[int]]:
-    """Traces the update and finds the calls whose updates come out of `tx` untouched.
+    """Runs the update, to find the calls whose updates come out of `tx` untouched.
 
     Only those may write parameters: for any other, that would add a pass over memory.
     """
-    collector, turns = Collector(shardings), set[int]()
-
-    def trace() -> None:
-        updates, _ = _update(tx, collector, grads, state, tree, extra)
-        final = {(id(p), id(u)) for p, u in zip(tree.leaves, updates, strict=True)}
-        for turn, (_, moves) in enumerate(collector.calls):
-            if all((id(move.param), id(move.update)) in final for move in moves):
-                turns.add(turn)
-
-    jax.eval_shape(trace)
-    return collector, turns
+    collector = Collector(shardings)
+    updates, _ = _update(tx, collector, grads, state, tree, extra)
+    final = {(id(p), id(u)) for p, u in zip(tree.leaves, updates, strict=True)}
+    return collector, {
+        turn
+        for turn, (_, moves) in enumerate(collector.calls)
+        if all((id(move.param), id(move.update)) in final for move in moves)
+    }
 
 
 def _step(
     tx: Any, grads: Any, state: Any, params: Any, shardings: Any, extra: Any
 ) -> tuple[Any, Any]:
     tree = Tree.of(params)
-    by_path = shardings_by_path(tree, shardings)
-    collector = Collector(by_path, rehearse(tx, grads, state, tree, by_path, extra)[1])
+    by_path, turns = shardings_by_path(tree, shardings), set[int]()
+    jax.eval_shape(lambda: turns.update(rehearse(tx, grads, state, tree, by_path, extra)[1]))
+    collector = Collector(by_path, turns)
     updates, state = _update(tx, collector, grads, state, tree, extra)
     written = {
         (id(move.param), id(move.update)): move.new_param
@@ -89,7 +87,7 @@ def _step(
 def _is_operand(leaf: Any) -> bool:
     if isinstance(leaf, np.ndarray):
         return bool(leaf.dtype != jax.dtypes.float0)
-    return isinstance(leaf, jax.Array | np.generic | int | float | complex)
+    return isinstance(leaf, jax.Array | jax.Ref | np.generic | int | float | complex)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2))

@@ -42,7 +42,8 @@ class Tree:
     @classmethod
     def of(cls, tree: Any) -> "Tree":
         pairs, structure = jax.tree.flatten_with_path(tree, is_leaf=_is_leaf)
-        return cls(structure, [key for key, _ in pairs], [leaf for _, leaf in pairs])
+        leaves = [leaf[...] if isinstance(leaf, jax.Ref) else leaf for _, leaf in pairs]
+        return cls(structure, [key for key, _ in pairs], leaves)
 
     @property
     def paths(self) -> list[str]:

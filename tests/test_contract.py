@@ -99,6 +99,19 @@ def test_takes_python_numbers_numpy_arrays_and_empty_trees(params, route):
     assert state.count == 1
 
 
+def test_references_are_read_like_arrays():
+    tx, refs = optax_ext.adamw(0.1), jax.tree.map(jax.new_ref, PARAMS())
+    for step in (optax_ext.step, jax.jit(optax_ext.step, static_argnums=0)):
+        assert_close(step(tx, PARAMS(), tx.init(refs), refs), train(tx, PARAMS(), [PARAMS()]))
+
+
+def test_passes_jaxs_strict_checks(route):
+    tx = optax_ext.adamw(0.1, clip_norm=1.0, skip_nonfinite=True, **FIVE_BYTES)
+    params = random_tree({"w": (4, 1025)}, "bfloat16")
+    with jax.checking_leaks(), jax.numpy_dtype_promotion("strict"):
+        assert train(tx, params, [params], route)[1].count == 1
+
+
 WRAPPERS = {
     "chain": (True, lambda adamw: optax.chain(optax.clip_by_global_norm(1.0), adamw(0.1))),
     "masked": (True, lambda adamw: optax.masked(adamw(0.1), dict(w=True, b=False))),

@@ -150,3 +150,10 @@ def test_a_state_of_other_parameters_or_another_library_is_refused():
         tx.update(PARAMS, tx.init({"dense": {"kernel": ONE.T}}), PARAMS)
     with pytest.raises(TypeError, match="from_optax"):
         tx.update(PARAMS, optax.adam(0.1).init(PARAMS), PARAMS)
+
+
+def test_a_leaf_that_is_no_array_is_not_silently_left_untrained(route):
+    tx, array, foreign = optax_ext.adam(0.1), {"w": ONE}, {"w": range(3)}
+    for role, grads, params in (("parameter", array, foreign), ("gradient", foreign, array)):
+        with pytest.raises(TypeError, match=rf"{role} at \['w'\] is a range"):
+            advance(tx, route, grads, tx.init(params), params)

@@ -25,6 +25,12 @@ def test_reports_each_leaf():
     assert str(report).splitlines()[-1].startswith("12 parameters, 96 bytes of state")
 
 
+def test_takes_abstract_leaves_of_any_size_beside_leaves_that_are_no_arrays():
+    arrays = [jax.ShapeDtypeStruct(shape, "float32") for shape in [(), (0, 2), (3,)]]
+    report = optax_ext.explain(optax_ext.adam(0.1), [*arrays, jax.nn.relu, "name"])
+    assert [leaf.state_bytes for leaf in report.leaves] == [8, 0, 24]
+
+
 def test_reports_a_forced_kernel_and_what_it_leaves(kernel):
     report = optax_ext.explain(optax_ext.adam(0.1, **kernel), [jnp.ones(3), jnp.ones(0)])
     assert [leaf.backend for leaf in report.leaves] == [kernel["backend"], "xla"]

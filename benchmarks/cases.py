@@ -13,14 +13,10 @@ import optax_ext
 from benchmarks import trees
 from benchmarks.contenders import JaxContender, TorchContender, torch_is_usable, with_float32_copy
 from benchmarks.offline import update_and_apply
+from benchmarks.storage import COMPACT, TORCH_STORAGE
 from examples import train_lm
 
 RATE, STEPS_IN_A_CALL = 1e-3, 100
-TORCH_STORAGE = {"master_weights": None, "state_dtype": "bfloat16", "rounding": "nearest"}
-COMPACT = {
-    "8 bytes": {"master_weights": "int16", "state_dtype": "bfloat16"},
-    "5 bytes": {"master_weights": "int8", "state_dtype": "int8"},
-}
 # Ours, Optax's, and PyTorch's name and options.
 RULES: dict[str, Any] = {
     "AdamW": (optax_ext.adamw, optax.adamw, "AdamW", {"fused": True}),

@@ -15,20 +15,17 @@ import optax
 
 import optax_ext
 from benchmarks.machine import RESULTS, describe
+from benchmarks.storage import COMPACT
 from examples import train_lm
 
 SEEDS, EVALUATIONS, PEAK_RATE = (0, 1, 2), 10, 1e-3
 MODES: dict[str, tuple[str, Any]] = {
     "Optax, float32": ("float32", optax.adamw),
     "Optax, bfloat16": ("bfloat16", optax.adamw),
-    "8 bytes": (
-        "bfloat16",
-        functools.partial(optax_ext.adamw, master_weights="int16", state_dtype="bfloat16"),
-    ),
-    "5 bytes": (
-        "bfloat16",
-        functools.partial(optax_ext.adamw, master_weights="int8", state_dtype="int8"),
-    ),
+    **{
+        name: ("bfloat16", functools.partial(optax_ext.adamw, **storage))
+        for name, storage in COMPACT.items()
+    },
 }
 
 

@@ -29,6 +29,10 @@ class LeafStep:
     """None to write the parameter itself. A name, because NumPy's float64 equals None."""
     stages: tuple[tuple[str, ...], ...] = ()
 
+    @property
+    def needs_temporaries(self) -> bool:
+        return self.formats.has_blocks or isinstance(self.formats.master, MasterBits)
+
     def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         if jnp.issubdtype(self.formats.dtype, jnp.complexfloating):
             return self._complex(values, scalars, tile)

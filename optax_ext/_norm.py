@@ -27,6 +27,7 @@ _SHRINK = 2.0**-90
 class _Squares:
     with_plain: bool
     stages = ()
+    needs_temporaries = False
 
     def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         grad = values["grad"]

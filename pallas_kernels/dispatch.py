@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 
-from pallas_kernels import xla
+from pallas_kernels import cpu, xla
 from pallas_kernels.choice import Request
 from pallas_kernels.target import Target, for_target
 from pallas_kernels.task import Arrays, Scalars, Task
@@ -30,8 +30,8 @@ def _run(request: Request, target: Target, tasks: Sequence[Task], scalars: Scala
     def share(backend: str) -> list[Task]:
         return [task for task, chosen in zip(tasks, backends, strict=True) if chosen == backend]
 
-    staged = target.platform == "cpu" and not target.partitioned
-    results = {"xla": iter([xla.run(task, scalars, staged=staged) for task in share("xla")])}
+    plain = cpu if target.platform == "cpu" and not target.partitioned else xla
+    results = {"xla": iter(plain.run(share("xla"), scalars))}
     mode = {"in_place": target.in_place, "interpret": request.interpret}
     if "gpu" in backends:
         from pallas_kernels import gpu

@@ -21,6 +21,10 @@ Scalars = dict[str, jax.Array]
 """Each entry has shape (), or holds one value for each `Task.row`."""
 
 
+def of_row(scalars: Scalars, row: jax.Array | int) -> Scalars:
+    return {name: x[row] if x.ndim else x for name, x in scalars.items()}
+
+
 def _without_blocks(_: jax.Array) -> jax.Array:
     raise TypeError("This task has no per-block arrays.")
 
@@ -44,6 +48,10 @@ class Body(Protocol):
     @property
     def stages(self) -> tuple[tuple[str, ...], ...]:
         """Groups of results that must be finished, in turn, before the rest is overwritten."""
+
+    @property
+    def needs_temporaries(self) -> bool:
+        """Whether some results need each other's old values, so that no order avoids a copy."""
 
     def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays: ...
 

@@ -1,6 +1,6 @@
 """Runs a body as plain array operations, which XLA fuses, vectorises and partitions."""
 
-import functools
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,7 @@ from pallas_kernels.task import (
     Task,
     Tile,
     blocks_shape,
+    of_row,
     strided_index,
 )
 
@@ -32,11 +33,10 @@ def whole_tile(shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -
     return Tile(lambda: strided_index(shape, strides or ()), block_max, spread)
 
 
-def _evaluate(task: Task, scalars: Scalars, *, staged: bool = False) -> Arrays:
-    operands, tile = task.operands, whole_tile(task.shape, task.strides)
-    if staged:
-        tile = tile._replace(hold=jax.lax.optimization_barrier)
-    results = task.body(operands, scalars, tile)
+def evaluate(task: Task, scalars: Scalars, tile: Tile | None = None) -> Arrays:
+    """The task's results, given its own scalars."""
+    operands = task.operands
+    results = task.body(operands, scalars, tile or whole_tile(task.shape, task.strides))
     if ENABLED not in scalars:
         return results
     enabled = scalars[ENABLED]
@@ -46,36 +46,15 @@ def _evaluate(task: Task, scalars: Scalars, *, staged: bool = False) -> Arrays:
     }
 
 
-def _after(result: jax.Array, scalars: Scalars) -> Scalars:
-    """The same scalars, in a form that XLA cannot compute before `result` exists."""
-    corner = result[(0,) * result.ndim]
-    # XLA cannot tell that this is always true.
-    true = (corner != jnp.zeros_like(corner)).astype(jnp.int32) | 2 != 0
-    return {name: jnp.where(true, x, jnp.zeros((), x.dtype)) for name, x in scalars.items()}
+run_one = jax.jit(evaluate)
+"""Equal tasks share one trace."""
 
 
-@functools.partial(jax.jit, static_argnames="staged")
-def _run(task: Task, scalars: Scalars, *, staged: bool) -> Arrays:
-    finished: Arrays = {}
-    for stage in task.body.stages if staged and task.size else ():
-        results = _evaluate(task, scalars, staged=True)
-        finished |= {name: results[name] for name in stage}
-        for name in stage:
-            scalars = _after(results[name], scalars)
-    return _evaluate(task, scalars, staged=staged) | finished
-
-
-def run(task: Task, scalars: Scalars, *, staged: bool = False) -> Arrays:
-    """Runs one task.
-
-    On CPU, XLA gives each result its own loop, and copies an operand that one loop reads and
-    another overwrites unless their order is certain. `staged` makes it certain.
-    """
-    own = {name: x[task.row] if x.ndim else x for name, x in scalars.items()}
-    return _run(task.anonymous(), own, staged=staged)
+def run(tasks: Sequence[Task], scalars: Scalars) -> list[Arrays]:
+    return [run_one(task.anonymous(), of_row(scalars, task.row)) for task in tasks]
 
 
 @jax.jit
 def total(task: Task) -> Arrays:
     """The sum of each result over the task's elements."""
-    return jax.tree.map(jnp.sum, _evaluate(task, {}))
+    return jax.tree.map(jnp.sum, evaluate(task, {}))

@@ -9,9 +9,6 @@ import pytest
 import optax_ext
 
 HAS_GPU_KERNEL = jax.__version_info__ >= (0, 11, 2)
-EIGHT_BYTES = dict(master_weights="int16", state_dtype="bfloat16")
-FIVE_BYTES = dict(master_weights="int8", state_dtype="int8")
-TORCH_STORAGE = dict(master_weights=None, state_dtype="bfloat16", rounding="nearest")
 
 
 def backend_options(name):

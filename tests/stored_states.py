@@ -11,7 +11,8 @@ import numpy as np
 from flax import serialization
 
 import optax_ext
-from tests.helpers import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE, train
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
+from tests.helpers import train
 
 FOLDER = Path(__file__).parent / "data" / "states"
 OPTIMIZERS = {

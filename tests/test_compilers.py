@@ -25,7 +25,8 @@ from benchmarks.offline import (
     temporary_bytes_per_parameter,
     update_and_apply,
 )
-from tests.helpers import EIGHT_BYTES, FIVE_BYTES, HAS_GPU_KERNEL, TORCH_STORAGE
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
+from tests.helpers import HAS_GPU_KERNEL
 
 CHIPS = ("h100", *TPUS)
 ONE_OF_EACH = pytest.mark.parametrize("chip", ["h100", "v5e:2x2"])
@@ -246,26 +247,6 @@ def test_the_long_way_costs_no_more_than_optax(chip, wrap):
     assert not kernels(ours)
     assert len(launches(ours)) <= len(launches(theirs))
     assert ours.memory_analysis().temp_size_in_bytes <= theirs.memory_analysis().temp_size_in_bytes
-
-
-@pytest.mark.parametrize("chip", ["cpu"])
-@pytest.mark.parametrize(
-    ("factory", "dtype", "options"),
-    [
-        (optax_ext.adamw, "bfloat16", TORCH_STORAGE),
-        (optax_ext.adamw, "bfloat16", {}),
-        (optax_ext.adamw, "float32", dict(skip_nonfinite=True)),
-        (optax_ext.adadelta, "float32", {}),
-    ],
-)
-def test_the_cpu_step_copies_nothing(chip, factory, dtype, options):
-    params = abstract([(4096, 4096)], dtype, chip)
-    assert (
-        temporary_bytes_per_parameter(
-            lower(optax_ext.step, factory(0.1, **options), params).compile(), params
-        )
-        < 0.1
-    )
 
 
 @ONE_OF_EACH

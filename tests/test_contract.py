@@ -12,16 +12,8 @@ import optax
 import pytest
 
 import optax_ext
-from tests.helpers import (
-    FIVE_BYTES,
-    advance,
-    assert_close,
-    assert_identical,
-    random_tree,
-    repeat,
-    train,
-    types,
-)
+from benchmarks.storage import FIVE_BYTES
+from tests.helpers import advance, assert_close, assert_identical, random_tree, repeat, train, types
 
 FACTORIES = [
     factory

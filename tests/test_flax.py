@@ -12,7 +12,8 @@ from flax.training import dynamic_scale, train_state
 
 import optax_ext
 import optax_ext.flax
-from tests.helpers import FIVE_BYTES, assert_close, assert_identical, random_tree
+from benchmarks.storage import FIVE_BYTES
+from tests.helpers import assert_close, assert_identical, random_tree
 
 X = random_tree({"x": (8, 64)})["x"]
 

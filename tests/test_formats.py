@@ -6,21 +6,14 @@ import numpy as np
 import pytest
 
 import optax_ext
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from optax_ext.formats import bits
 from optax_ext.formats.log_codes import LogCodes
 from optax_ext.formats.master_bits import MasterBits
 from optax_ext.formats.ratio_codes import RatioCodes
 from optax_ext.interop import convert
 from pallas_kernels.xla import whole_tile
-from tests.helpers import (
-    EIGHT_BYTES,
-    FIVE_BYTES,
-    assert_identical,
-    random_tree,
-    repeat,
-    train,
-    wide,
-)
+from tests.helpers import assert_identical, random_tree, repeat, train, wide
 
 SHAPE = (64, 128)
 SPECIAL = np.array(

@@ -7,7 +7,8 @@ import optax
 import pytest
 
 import optax_ext
-from tests.helpers import FIVE_BYTES, assert_close, assert_identical, random_tree, repeat, train
+from benchmarks.storage import FIVE_BYTES
+from tests.helpers import assert_close, assert_identical, random_tree, repeat, train
 
 SHAPES = {"a": (129,), "b": ()}
 

@@ -11,16 +11,9 @@ import pytest
 from flax import nnx
 
 import optax_ext
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from optax_ext import interop
-from tests.helpers import (
-    EIGHT_BYTES,
-    FIVE_BYTES,
-    assert_close,
-    assert_identical,
-    random_tree,
-    train,
-    types,
-)
+from tests.helpers import assert_close, assert_identical, random_tree, train, types
 from tests.test_trajectories import DATA, EXACT
 
 SHAPES = {"kernel": (64, 65), "bias": (3,)}

@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 import optax_ext
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from pallas_kernels import dispatch
 from pallas_kernels.choice import Request
 from pallas_kernels.task import Task
 from tests.helpers import (
-    EIGHT_BYTES,
-    FIVE_BYTES,
     assert_identical,
     assert_same_up_to_ties,
     backend_options,

@@ -7,18 +7,8 @@ import optax
 import pytest
 
 import optax_ext
-from tests.helpers import (
-    EIGHT_BYTES,
-    FIVE_BYTES,
-    TORCH_STORAGE,
-    assert_close,
-    assert_identical,
-    random_tree,
-    repeat,
-    train,
-    types,
-    wide,
-)
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
+from tests.helpers import assert_close, assert_identical, random_tree, repeat, train, types, wide
 
 HALVES = pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 

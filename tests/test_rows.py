@@ -7,10 +7,9 @@ import optax
 import pytest
 
 import optax_ext
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from optax_ext import RowGrad
 from tests.helpers import (
-    EIGHT_BYTES,
-    FIVE_BYTES,
     advance,
     assert_close,
     assert_identical,

@@ -16,10 +16,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ext
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from tests import distributed_run
 from tests.helpers import (
-    EIGHT_BYTES,
-    FIVE_BYTES,
     advance,
     assert_close,
     assert_same_up_to_ties,

@@ -10,7 +10,8 @@ import numpy as np
 import pytest
 
 import optax_ext
-from tests.helpers import TORCH_STORAGE, advance, backend_options, wide
+from benchmarks.storage import TORCH_STORAGE
+from tests.helpers import advance, backend_options, wide
 
 DATA = Path(__file__).parent / "data" / "trajectories"
 MANIFEST = json.loads((DATA / "manifest.json").read_text())

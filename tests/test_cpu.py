@@ -1,0 +1,77 @@
+"""Large leaves on CPU, whose loops are put in order, keep their values and need little memory."""
+
+import functools
+
+import jax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import optax_ext
+from benchmarks.offline import abstract, lower, temporary_bytes_per_parameter
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
+from pallas_kernels import cpu, xla
+from tests.helpers import advance, assert_same_up_to_ties, random_tree, train
+
+COPY_FREE = [
+    (optax_ext.adamw, "bfloat16", TORCH_STORAGE),
+    (optax_ext.adamw, "bfloat16", {}),
+    (optax_ext.adamw, "float32", dict(skip_nonfinite=True)),
+    (optax_ext.adadelta, "float32", {}),
+]
+COMPACT = [(optax_ext.adamw, "bfloat16", storage) for storage in (EIGHT_BYTES, FIVE_BYTES)]
+
+
+@pytest.fixture(autouse=True)
+def _on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
+def temporaries(tx, params):
+    return temporary_bytes_per_parameter(lower(optax_ext.step, tx, params).compile(), params)
+
+
+@pytest.mark.parametrize(("factory", "dtype", "options"), COPY_FREE)
+def test_the_step_copies_nothing(factory, dtype, options):
+    assert temporaries(factory(0.1, **options), abstract([(4096, 4096)], dtype, "cpu")) < 0.1
+
+
+@pytest.mark.parametrize(("storage", "most"), [(EIGHT_BYTES, 1.6), (FIVE_BYTES, 2.6)], ids=str)
+def test_compact_leaves_share_their_temporaries(storage, most):
+    params = abstract([(1024, 1024)] * 8, "bfloat16", "cpu")
+    assert temporaries(optax_ext.adamw(0.1, **storage), params) < most
+
+
+@pytest.mark.parametrize(("factory", "dtype", "options"), COPY_FREE + COMPACT)
+def test_the_order_changes_no_value(factory, dtype, options, route, monkeypatch):
+    shapes = dict.fromkeys("ab", (cpu.FEWEST_TO_ORDER // 256, 256))
+    params, grads = (random_tree(shapes, dtype, seed) for seed in (0, 1))
+    tx = factory(0.01, **options)
+    step = jax.jit(functools.partial(advance, tx, route), donate_argnums=(1, 2))
+
+    def two_steps():
+        copy = jax.tree.map(jax.numpy.copy, params)
+        carry = copy, tx.init(copy)
+        for _ in range(2):
+            carry = step(grads, *carry[::-1])
+        return carry
+
+    ordered = two_steps()
+    monkeypatch.setattr(cpu, "run", xla.run)
+    jax.clear_caches()
+    assert_same_up_to_ties(ordered, two_steps())
+
+
+@pytest.mark.parametrize("how", ["explicit", "shard_map"])
+def test_large_shards_are_ordered_too(how):
+    mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
+    whole = random_tree(dict.fromkeys("ab", (cpu.FEWEST_TO_ORDER // 128, 256)), "bfloat16")
+    tx = optax_ext.adamw(0.01, **EIGHT_BYTES)
+
+    def step(params, **extra):
+        return optax_ext.step(tx, params, tx.init(params), params, **extra)[0]
+
+    if how == "shard_map":
+        step = jax.shard_map(functools.partial(step, shardings=P("x")), mesh=mesh, out_specs=P("x"))
+    sharded = jax.device_put(whole, jax.NamedSharding(mesh, P("x")))
+    assert_same_up_to_ties(jax.jit(step)(sharded), train(tx, whole, [whole])[0])

@@ -147,11 +147,10 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
                 f"{tree}, {dtype}, AdamW",
                 bind(_same_storage, shapes, dtype, "AdamW", both_routes=tree == "GPT-2"),
             )
-    if jax.default_backend() != "cpu":
-        yield (
-            f"1000 leaves, {STEPS_IN_A_CALL} steps in a call",
-            bind(_without_dispatch, trees.SMALL_LEAVES),
-        )
+    yield (
+        f"1000 leaves, {STEPS_IN_A_CALL} steps in a call",
+        bind(_without_dispatch, trees.SMALL_LEAVES),
+    )
     yield "whole training step", _training_step
     yield "1,024 of 1M rows, lazy", _lazy_rows
     yield "GPT-2, bfloat16 with master", bind(_master, trees.GPT2)

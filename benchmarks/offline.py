@@ -83,10 +83,10 @@ def temporary_bytes_per_parameter(compiled: Any, params: Any) -> float:
     return compiled.memory_analysis().temp_size_in_bytes / size
 
 
-def _measure(step: Any, tx: Any, params: Any) -> dict[str, float]:
+def _measure(step: Any, tx: Any, params: Any, *, donate: bool) -> dict[str, float]:
     jax.clear_caches()
     start = time.perf_counter()
-    compiled = lower(step, tx, params).compile()
+    compiled = lower(step, tx, params, donate=donate).compile()
     return {
         "seconds": round(time.perf_counter() - start, 1),
         "launches": len(launches(compiled)),
@@ -107,15 +107,21 @@ def main() -> None:
     )
     cases = {
         "h100, GPT-2": (trees.GPT2, plain),
+        "h100, GPT-2, not donated": (trees.GPT2, plain),
         "h100, GPT-2, clipped and guarded": (trees.GPT2, guarded),
     }
     for device in ("h100", "cpu"):
-        cases |= {f"{device}, {n} leaves": (trees.SMALL_LEAVES[:n], plain) for n in (100, 1000)}
+        cases |= {
+            f"{device}, {n} leaves": (trees.SMALL_LEAVES[:n], plain) for n in (100, 300, 1000)
+        }
     results = {}
     for name, (shapes, (theirs, ours)) in cases.items():
         params = abstract(shapes, "float32", name.split(",")[0])
         contenders = {"optax": (update_and_apply, theirs), "optax_ext": (optax_ext.step, ours)}
-        results[name] = {who: _measure(*how, params) for who, how in contenders.items()}
+        donate = "not donated" not in name
+        results[name] = {
+            who: _measure(*how, params, donate=donate) for who, how in contenders.items()
+        }
         print(name, results[name], flush=True)
     report = {"machine": describe(), "compiled": results}
     (RESULTS / "offline.json").write_text(json.dumps(report, indent=1) + "\n")

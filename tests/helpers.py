@@ -1,5 +1,3 @@
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -36,12 +34,17 @@ def advance(tx, route, grads, state, params, **extra):
     return optax.apply_updates(params, updates), state
 
 
+# One function, so that calls with the same `tx` share a compilation.
+jitted_advance = jax.jit(advance, static_argnums=(0, 1))
+
+
 def train(tx, params, gradients, route="step", state=None, **extra):
     """One jitted step for each gradient."""
-    step = jax.jit(functools.partial(advance, tx, route))
     state = tx.init(params) if state is None else state
     for grads in gradients:
-        params, state = jax.block_until_ready(step(grads, state, params, **extra))
+        params, state = jax.block_until_ready(
+            jitted_advance(tx, route, grads, state, params, **extra)
+        )
     return params, state
 
 

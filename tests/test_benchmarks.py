@@ -27,7 +27,7 @@ def test_writes_a_report_that_names_the_machine(tmp_path, monkeypatch):
     assert compact > 0
 
 
-def test_the_looped_case_for_accelerators_runs():
+def test_the_looped_case_runs():
     runs = speed.measure(cases._without_dispatch([(3,)]), bandwidth=1.0)
     assert runs["optax"]["time_vs_optax"] == 1
     assert runs.keys() == {"optax", "optax_ext"}

@@ -13,7 +13,16 @@ import pytest
 
 import optax_ext
 from benchmarks.storage import FIVE_BYTES
-from tests.helpers import advance, assert_close, assert_identical, random_tree, repeat, train, types
+from tests.helpers import (
+    advance,
+    assert_close,
+    assert_identical,
+    jitted_advance,
+    random_tree,
+    repeat,
+    train,
+    types,
+)
 
 FACTORIES = [
     factory
@@ -75,7 +84,7 @@ def test_leaves_that_cannot_be_trained_are_left_alone(tx, route):
     float0 = np.zeros(2, jax.dtypes.float0)
     grads = dict(a=jnp.ones(2), frozen=None, ids=float0, flag=None, absent=None, float0=float0)
     grads |= dict(integer_gradient=jnp.arange(2), subtree=None)
-    for call in (advance, jax.jit(advance, static_argnums=(0, 1))):
+    for call in (advance, jitted_advance):
         new, state = call(tx, route, grads, tx.init(params), params)
         assert_identical(dict(new, a=None), dict(params, a=None))
         assert (new["a"] != 1).all()

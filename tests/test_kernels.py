@@ -25,12 +25,11 @@ from tests.helpers import (
 
 def against_xla(factory, kernel, shapes, dtype, route="step"):
     params, grads = random_tree(shapes, dtype), random_tree(shapes, dtype, 1)
-    params, state = train(factory(), params, [params])
-    results = [
-        train(factory(**backend), params, [grads], route, state)
-        for backend in (kernel, {"backend": "xla"})
-    ]
-    assert_same_up_to_ties(*results)
+    xla = factory(backend="xla")
+    params, state = train(xla, params, [params], route)
+    assert_same_up_to_ties(
+        *(train(tx, params, [grads], route, state) for tx in (factory(**kernel), xla))
+    )
 
 
 def test_the_arithmetic_happens_inside_a_pallas_call(kernel):
@@ -107,10 +106,11 @@ def test_steps_and_skips_with_and_without_donation(in_place, kernel, monkeypatch
     # Other shapes in each case, or JAX would reuse the first one's trace.
     params = random_tree(dict(flat=(66, 64), ragged=(67, 77 + in_place), small=(130,)), "bfloat16")
     factory = functools.partial(optax_ext.adamw, 0.01, **FIVE_BYTES)
-    params, state = train(factory(), params, [params])
-    step = jax.jit(functools.partial(optax_ext.step, factory(**kernel), params, state, params))
+    xla = factory(backend="xla")
+    params, state = train(xla, params, [params])
+    step = functools.partial(train, factory(**kernel), params, [params], state=state)
     assert_identical(step(skip_update=True), (params, state._replace(skipped=jnp.int32(1))))
-    assert_same_up_to_ties(step(skip_update=False), train(factory(), params, [params], state=state))
+    assert_same_up_to_ties(step(skip_update=False), train(xla, params, [params], state=state))
 
 
 def test_more_leaves_than_one_launch_takes():

@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -10,9 +9,9 @@ import pytest
 import optax_ext
 from pallas_kernels import tiling
 from tests.helpers import (
-    advance,
     assert_identical,
     assert_same_up_to_ties,
+    jitted_advance,
     random_tree,
     train,
     types,
@@ -28,7 +27,7 @@ settings.load_profile("seeded")
 
 @st.composite
 def problems(draw):
-    """A factory, and parameters and state after one step, and the next gradients."""
+    """A factory, parameters, and gradients for two steps."""
     dtype = draw(st.sampled_from(["float32", "bfloat16", "float16"]))
     shapes = draw(
         st.lists(
@@ -57,22 +56,22 @@ def problems(draw):
     factory = functools.partial(factory, 0.01, **draw(st.fixed_dictionaries(options)))
     shapes = dict(enumerate(shapes))
     grad_dtype = draw(st.sampled_from([dtype, "float32"]))
-    params, state = train(
-        factory(), random_tree(shapes, dtype), [random_tree(shapes, grad_dtype, 1)]
+    return (
+        factory,
+        random_tree(shapes, dtype),
+        [random_tree(shapes, grad_dtype, seed) for seed in (1, 2)],
     )
-    return factory, params, state, random_tree(shapes, grad_dtype, 2)
 
 
 def test_the_backends_agree(kernel):
     @settings(max_examples=12)
     @given(problems())
     def check(problem):
-        factory, params, state, grads = problem
+        factory, params, (first, grads) = problem
+        xla = factory(backend="xla")
+        params, state = train(xla, params, [first])
         assert_same_up_to_ties(
-            *(
-                train(factory(**backend), params, [grads], state=state)
-                for backend in (kernel, dict(backend="xla"))
-            )
+            *(train(tx, params, [grads], state=state) for tx in (factory(**kernel), xla))
         )
 
     check()
@@ -81,14 +80,15 @@ def test_the_backends_agree(kernel):
 @settings(max_examples=20)
 @given(problems())
 def test_the_routes_agree_a_skip_is_the_identity_and_types_are_stable(problem):
-    factory, params, state, grads = problem
-    results = []
+    factory, params, (first, grads) = problem
+    tx, results = factory(), []
+    params, state = train(tx, params, [first], skip_update=False)
     for route in ("step", "update"):
-        step = jax.jit(functools.partial(advance, factory(), route))
+        step = functools.partial(jitted_advance, tx, route)
         skipped = step(grads, state, params, skip_update=True)
         assert_identical(skipped, (params, state._replace(skipped=jnp.int32(1))))
         results.append(step(grads, state, params, skip_update=False))
-        assert types(results[-1]) == types((params, factory().init(params)))
+        assert types(results[-1]) == types((params, tx.init(params)))
 
     (fused, fused_state), (plain, plain_state) = results
     assert_same_up_to_ties(fused_state._replace(master=None), plain_state._replace(master=None))

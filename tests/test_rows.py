@@ -1,5 +1,7 @@
 """`RowGrad`, lazy and not."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -45,15 +47,22 @@ def test_a_row_gradient_equals_its_dense_form(name, route):
     )
 
 
+@functools.cache
+def before_and_after_a_dense_step(name, route):
+    table, _, dense = sparse_and_dense()
+    tx = OPTIMIZERS[name]()
+    before = train(tx, table, [table.astype(dense.dtype)], route)
+    return before, train(tx, before[0], [dense], route, before[1])
+
+
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_lazy_gives_the_named_rows_the_dense_step_and_leaves_the_rest(name, backend, route):
-    table, sparse, dense = sparse_and_dense()
-    before = train(OPTIMIZERS[name](), table, [table])
+    _, sparse, _ = sparse_and_dense()
+    before, full = before_and_after_a_dense_step(name, route)
     lazy = train(OPTIMIZERS[name](lazy=True, **backend), before[0], [sparse], route, before[1])
-    full = train(OPTIMIZERS[name](), before[0], [dense], route, before[1])
 
     def rows(tree, ids):
-        return jax.tree.map(lambda x: x[ids] if x.ndim else None, tree)
+        return jax.tree.map(lambda x: np.asarray(x)[ids] if x.ndim else None, tree)
 
     others = np.setdiff1d(np.arange(32), NAMED)
     assert_same_up_to_ties(rows(lazy, NAMED), rows(full, NAMED))

@@ -35,15 +35,14 @@ MESHES = {
     "specs given": (AxisType.Auto,) * 2,
     "mixed": (AxisType.Explicit, AxisType.Auto),
 }
-OPTIONS = pytest.mark.parametrize(
-    "options",
-    [
-        dict(amsgrad=True, per_leaf_count=True),
-        dict(clip_norm=1.0, skip_nonfinite=True, **EIGHT_BYTES),
-        FIVE_BYTES,
-    ],
-    ids=["plain", "8 bytes", "5 bytes"],
-)
+OPTIMIZERS = {
+    name: optax_ext.adamw(0.01, eps=1e-3, **options)
+    for name, options in {
+        "plain": dict(amsgrad=True, per_leaf_count=True),
+        "8 bytes, clipped": dict(clip_norm=1.0, skip_nonfinite=True, **EIGHT_BYTES),
+        "5 bytes": FIVE_BYTES,
+    }.items()
+}
 
 
 @pytest.fixture(autouse=True)
@@ -78,10 +77,10 @@ def assert_sharded_like(tree, shardings):
         assert not x.ndim or x.sharding.is_equivalent_to(shardings[key[-1].key], x.ndim), key
 
 
-@OPTIONS
+@pytest.mark.parametrize("name", OPTIMIZERS)
 @pytest.mark.parametrize("kind", MESHES)
-def test_equals_the_one_device_run(kind, options, route):
-    tx, shardings = optax_ext.adamw(0.01, eps=1e-3, **options), shardings_on(make_mesh(kind), SPECS)
+def test_equals_the_one_device_run(kind, name, route):
+    tx, shardings = OPTIMIZERS[name], shardings_on(make_mesh(kind), SPECS)
     whole = random_tree(SHAPES, "bfloat16"), random_tree(SHAPES, "bfloat16", 1)
     params, grads = (jax.device_put(tree, shardings) for tree in whole)
     state = jax.jit(tx.init)(params)
@@ -94,14 +93,14 @@ def test_equals_the_one_device_run(kind, options, route):
         .lower(grads, state, params)
         .compile()
     )
-    assert_only_scalars_move(step, any_at_all="clip_norm" in options)
+    assert_only_scalars_move(step, any_at_all="clipped" in name)
     result = step(grads, state, params)
     assert_sharded_like(result, shardings)
     assert_same_up_to_ties(result, train(tx, whole[0], [whole[1]], route))
 
 
 def test_an_unjitted_step_reads_the_shardings_from_the_arrays():
-    tx, shardings = optax_ext.adamw(0.01, **FIVE_BYTES), shardings_on(make_mesh("automatic"), SPECS)
+    tx, shardings = OPTIMIZERS["5 bytes"], shardings_on(make_mesh("automatic"), SPECS)
     whole = random_tree(SHAPES, "bfloat16")
     params = jax.device_put(whole, shardings)
     result = optax_ext.step(tx, params, tx.init(params), params)

@@ -10,8 +10,7 @@ from typing import Any
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 
 
-def _donates(module: Any) -> bool:
-    main = next(op for op in module.body if op.attributes["sym_name"].value == "main")
+def _donates(main: Any) -> bool:
     arguments = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
     return any(mark in argument for argument in arguments for mark in _DONATED)
 
@@ -21,6 +20,6 @@ def _inside_loop() -> bool:
     return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
 
 
-def may_overwrite(module: Any) -> bool:
-    """A program owns its donated arguments, and a loop owns what it carries."""
-    return _donates(module) or _inside_loop()
+def may_overwrite(main: Any) -> bool:
+    """A program, given as its MLIR function, owns its donated arguments, a loop what it carries."""
+    return _donates(main) or _inside_loop()

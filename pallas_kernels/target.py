@@ -66,7 +66,7 @@ def _lowering_target(context: Any) -> Target:
     device = None if exported or module.backend is None else module.backend.devices()[0]
     if device and Target.of_device(device, partitioned=partitioned).platform != platforms[0]:
         device = None
-    return Target(platforms[0], device, partitioned, may_overwrite(module.module))
+    return Target(platforms[0], device, partitioned, may_overwrite(module.symbol_table["main"]))
 
 
 def _lower(context: Any, *operands: Any, portable: Any, call: Callable[..., Any]) -> Any:

@@ -58,9 +58,10 @@ def _run_in_turn(task: Task, scalars: Scalars, turn: jax.Array) -> tuple[Arrays,
     return results, _true_after(results[name] for name in task.blocks or results)
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def _stored_sum(row: jax.Array, by: int, operand: jax.Array) -> jax.Array:
-    return lax.div(row + by, _true_after([operand]).astype(jnp.int32))
+@jax.jit
+def stored(scalar: jax.Array, unknown: jax.Array) -> jax.Array:
+    """The scalar, computed once, not in each loop that reads it. `unknown` must be no constant."""
+    return lax.div(scalar, _true_after([unknown]).astype(scalar.dtype))
 
 
 def _own_scalars(tasks: Sequence[Task], scalars: Scalars) -> Iterator[Scalars]:
@@ -73,7 +74,7 @@ def _own_scalars(tasks: Sequence[Task], scalars: Scalars) -> Iterator[Scalars]:
         if task.strides is None or not task.size:
             yield of_row(scalars, task.row)
         else:
-            row, last = _stored_sum(row, task.row - last, _any_operand(task)), task.row
+            row, last = stored(row + (task.row - last), _any_operand(task)), task.row
             yield of_row(scalars, row)
 
 

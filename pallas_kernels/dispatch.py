@@ -64,6 +64,8 @@ def _total(request: Request, target: Target, tasks: Sequence[Task]) -> Arrays:
         from pallas_kernels import gpu
 
         sums.append(gpu.total(on_gpu, interpret=request.interpret))
+    if target.platform == "cpu":  # Or each leaf's loop would add up all leaves' sums again.
+        return {name: cpu.stored(x, x) for name, x in add(sums).items()}
     return add(sums)
 
 

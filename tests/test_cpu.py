@@ -75,3 +75,12 @@ def test_large_shards_are_ordered_too(how):
         step = jax.shard_map(functools.partial(step, shardings=P("x")), mesh=mesh, out_specs=P("x"))
     sharded = jax.device_put(whole, jax.NamedSharding(mesh, P("x")))
     assert_same_up_to_ties(jax.jit(step)(sharded), train(tx, whole, [whole])[0])
+
+
+def test_a_clipped_step_grows_linearly_with_the_leaves():
+    tx = optax_ext.adamw(0.1, clip_norm=1.0, skip_nonfinite=True)
+    few, many = (
+        lower(optax_ext.step, tx, abstract([(64,)] * leaves, "float32", "cpu")).compile().as_text()
+        for leaves in (10, 40)
+    )
+    assert many.count("\n") < 4 * few.count("\n")

@@ -19,7 +19,7 @@ from pallas_kernels.task import BLOCK, Arrays, Scalars, Task, Tile, strided_inde
 
 _LANES = 128
 _SUBLANES = 32  # The tallest tile, which is int8's.
-_BLOCKS_PER_TILE = 16  # The height of an int16 tile.
+_BLOCKS_PER_TILE = _SUBLANES  # A block's scale may be an int8.
 _WORKING_BYTES = 48  # For each element: the body's intermediate values, which also live in VMEM.
 _SMALL_VMEM_CHIPS = ("TPU v2", "TPU v3", "TPU v4", "TPU v5")
 

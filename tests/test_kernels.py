@@ -128,7 +128,7 @@ def test_tpu_blocks_in_any_memory_order(order, monkeypatch):
     monkeypatch.setattr(tpu, "_vmem_bytes", lambda device: 2**19)
     jax.clear_caches()
     storage = EIGHT_BYTES if order[0] == 2 else FIVE_BYTES
-    shape = (2, 40, 530) if order[0] == 0 else (130, 2, 40) if order[0] == 1 else (130, 2, 3)
+    shape = (2, 40, 1050) if order[0] == 0 else (130, 2, 40) if order[0] == 1 else (130, 2, 3)
     against_xla(
         functools.partial(optax_ext.adamw, 0.01, **storage),
         backend_options("tpu") | dict(interpret=True),

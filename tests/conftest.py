@@ -41,6 +41,12 @@ def route(request):
     return request.param
 
 
+@pytest.fixture
+def on_cpu():
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
+
+
 @pytest.fixture(autouse=True)
 def _no_silent_fallback(monkeypatch, request):
     """Fails a test in which a forced kernel hands a leaf that it should take to XLA."""

@@ -10,7 +10,7 @@ import optax_ext
 from benchmarks.offline import abstract, lower, temporary_bytes_per_parameter
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
 from pallas_kernels import cpu, xla
-from tests.helpers import advance, assert_same_up_to_ties, random_tree, train
+from tests.helpers import assert_same_up_to_ties, random_tree, repeat, train
 
 COPY_FREE = [
     (optax_ext.adamw, "bfloat16", TORCH_STORAGE),
@@ -21,10 +21,7 @@ COPY_FREE = [
 COMPACT = [(optax_ext.adamw, "bfloat16", storage) for storage in (EIGHT_BYTES, FIVE_BYTES)]
 
 
-@pytest.fixture(autouse=True)
-def _on_cpu():
-    with jax.default_device(jax.devices("cpu")[0]):
-        yield
+pytestmark = pytest.mark.usefixtures("on_cpu")
 
 
 def temporaries(tx, params):
@@ -47,19 +44,10 @@ def test_the_order_changes_no_value(factory, dtype, options, route, monkeypatch)
     shapes = dict.fromkeys("ab", (cpu.FEWEST_TO_ORDER // 256, 256))
     params, grads = (random_tree(shapes, dtype, seed) for seed in (0, 1))
     tx = factory(0.01, **options)
-    step = jax.jit(functools.partial(advance, tx, route), donate_argnums=(1, 2))
-
-    def two_steps():
-        copy = jax.tree.map(jax.numpy.copy, params)
-        carry = copy, tx.init(copy)
-        for _ in range(2):
-            carry = step(grads, *carry[::-1])
-        return carry
-
-    ordered = two_steps()
+    ordered = repeat(tx, params, grads, 2, route)
     monkeypatch.setattr(cpu, "run", xla.run)
     jax.clear_caches()
-    assert_same_up_to_ties(ordered, two_steps())
+    assert_same_up_to_ties(ordered, repeat(tx, params, grads, 2, route))
 
 
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])

@@ -2,8 +2,8 @@
 
 On CPU, XLA gives each result its own loop, and copies an operand that one loop reads and another
 overwrites unless their order is certain. It drops optimisation barriers too early to help, so two
-other things steer it, and LLVM later folds both away: data dependencies that are always true, and
-divisions by one, since XLA stores a quotient rather than divide twice.
+other things steer it: data dependencies that are always true, and divisions by one, since XLA
+stores a quotient rather than divide twice.
 """
 
 import functools

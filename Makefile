@@ -1,9 +1,12 @@
 PYTHON ?= python3
 VENV ?= .venv
-# Further arguments for pip, such as torch or "jax[cuda13]".
+# Further arguments for pip, such as ".[cuda]" or torch.
 WITH ?=
+VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
+# A Python that is newer than the tested ones gets the newest set of versions.
+CONSTRAINTS ?= $(firstword $(wildcard constraints/python$(VERSION).txt) constraints/python3.12.txt)
 
-.PHONY: demo test benchmark lint
+.PHONY: demo test benchmark lint reference constraints
 
 demo: $(VENV)/.examples
 	$(VENV)/bin/python examples/train_lm.py $(ARGS)
@@ -19,10 +22,24 @@ lint: $(VENV)/.lint
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
 
+reference: $(VENV)/.examples
+	$(VENV)/bin/python docs/make_reference.py
+
+constraints: | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet uv
+	for version in 3.11 3.12; do \
+		extras="cpu cuda tpu examples test benchmark lint"; \
+		if [ $$version = 3.12 ]; then extras="$$extras compilers"; fi; \
+		$(VENV)/bin/uv pip compile pyproject.toml $$(printf -- '--extra %s ' $$extras) \
+			--quiet --upgrade --no-header --no-annotate --python-version $$version \
+			--constraint constraints/limits.txt --output-file constraints/python$$version.txt \
+			|| exit; \
+	done
+
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Each stamp stands for the extra of that name in pyproject.toml.
-$(addprefix $(VENV)/., examples test benchmark lint): $(VENV)/.%: pyproject.toml | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --editable ".[$*]" $(WITH)
+$(addprefix $(VENV)/., examples test benchmark lint): $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable ".[$*]" $(WITH)
 	touch $@

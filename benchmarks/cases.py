@@ -19,7 +19,7 @@ from examples import train_lm
 RATE, STEPS_IN_A_CALL = 1e-3, 100
 # Ours, Optax's, and PyTorch's name and options.
 RULES: dict[str, Any] = {
-    "AdamW": (optax_ext.adamw, optax.adamw, "AdamW", {"fused": True}),
+    "AdamW": (optax_ext.adamw, optax.adamw, "AdamW", {"fused": True, "weight_decay": 1e-4}),
     "AMSGrad": (
         functools.partial(optax_ext.adam, amsgrad=True),
         optax.amsgrad,
@@ -37,33 +37,36 @@ def _random(shapes: trees.Shapes, dtype: str, seed: int) -> list[jax.Array]:
     return [jnp.copy(leaves[shape]) for shape in shapes]
 
 
+def _arrays(shapes: trees.Shapes, dtype: str) -> tuple[list[jax.Array], list[jax.Array]]:
+    """Parameters and gradients."""
+    return _random(shapes, dtype, 0), _random(shapes, dtype, 1)
+
+
 def _contender(step: Any, tx: Any, params: Any, grads: Any) -> JaxContender:
     return JaxContender(tx.init, functools.partial(step, tx), params, grads)
 
 
-def _same_storage(shapes: trees.Shapes, dtype: str, rule: str, *, both_routes: bool) -> Contenders:
+def _same_storage(shapes: trees.Shapes, dtype: str, rule: str, *, every_route: bool) -> Contenders:
     factory, theirs, torch_name, torch_options = RULES[rule]
     storage = TORCH_STORAGE if dtype == "bfloat16" else {}
     ours = factory(RATE, **storage)
-    arrays = _random(shapes, dtype, 0), _random(shapes, dtype, 1)
+    arrays = _arrays(shapes, dtype)
     contenders: Contenders = {
         "optax": _contender(update_and_apply, theirs(RATE), *arrays),
         "optax_ext": _contender(optax_ext.step, ours, *arrays),
     }
-    if both_routes:
+    if every_route:
         contenders["optax_ext update"] = _contender(update_and_apply, ours, *arrays)
-        if jax.default_backend() != "cpu":
-            contenders["optax_ext xla"] = _contender(
-                optax_ext.step, factory(RATE, backend="xla", **storage), *arrays
-            )
+        fallback = factory(RATE, backend="xla", **storage)
+        contenders["optax_ext xla"] = _contender(optax_ext.step, fallback, *arrays)
     # Three copies of the largest tree's state do not fit in 80 GB.
     if torch_is_usable() and shapes is not trees.LLAMA_1B:
-        contenders["torch"] = TorchContender(torch_name, torch_options, *arrays)
+        contenders["torch"] = TorchContender(torch_name, torch_options | {"lr": RATE}, *arrays)
     return contenders
 
 
 def _master(shapes: trees.Shapes) -> Contenders:
-    arrays = _random(shapes, "bfloat16", 0), _random(shapes, "bfloat16", 1)
+    arrays = _arrays(shapes, "bfloat16")
     return {
         "optax": JaxContender(*with_float32_copy(optax.adamw(RATE)), *arrays),
         "optax_ext": _contender(optax_ext.step, optax_ext.adamw(RATE), *arrays),
@@ -71,14 +74,26 @@ def _master(shapes: trees.Shapes) -> Contenders:
     }
 
 
-def _against_float32(shapes: trees.Shapes, dtype: str, theirs: Any, ours: Any) -> Contenders:
+def _guarded(shapes: trees.Shapes) -> Contenders:
+    arrays = _arrays(shapes, "float32")
+    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
+    ours = functools.partial(optax_ext.adamw, RATE, clip_norm=1.0, skip_nonfinite=True)
+    contenders: Contenders = {
+        "optax": _contender(update_and_apply, optax.apply_if_finite(clipped, 10), *arrays),
+        "optax_ext": _contender(optax_ext.step, ours(), *arrays),
+        "optax_ext xla": _contender(optax_ext.step, ours(backend="xla"), *arrays),
+    }
+    contenders["optax_ext"].least_traffic += sum(x.nbytes for x in arrays[1])
+    if torch_is_usable():
+        contenders["torch"] = TorchContender(*RULES["AdamW"][2:], *arrays, clips=True)
+    return contenders
+
+
+def _compact(shapes: trees.Shapes, storage: dict[str, Any]) -> Contenders:
+    ours = optax_ext.adamw(RATE, **storage)
     return {
-        "optax": _contender(
-            update_and_apply, theirs, _random(shapes, "float32", 0), _random(shapes, "float32", 1)
-        ),
-        "optax_ext": _contender(
-            optax_ext.step, ours, _random(shapes, dtype, 0), _random(shapes, dtype, 1)
-        ),
+        "optax": _contender(update_and_apply, optax.adamw(RATE), *_arrays(shapes, "float32")),
+        "optax_ext": _contender(optax_ext.step, ours, *_arrays(shapes, "bfloat16")),
     }
 
 
@@ -99,7 +114,7 @@ def _lazy_rows() -> Contenders:
 
 def _without_dispatch(shapes: trees.Shapes) -> Contenders:
     """Many steps in each call, so that the host's work on thousands of arguments does not count."""
-    arrays = _random(shapes, "float32", 0), _random(shapes, "float32", 1)
+    arrays = _arrays(shapes, "float32")
 
     def contender(step: Any, tx: Any) -> JaxContender:
         def many(tx: Any, grads: Any, state: Any, params: Any) -> Any:
@@ -145,7 +160,7 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
         for dtype in ("float32", "bfloat16"):
             yield (
                 f"{tree}, {dtype}, AdamW",
-                bind(_same_storage, shapes, dtype, "AdamW", both_routes=tree == "GPT-2"),
+                bind(_same_storage, shapes, dtype, "AdamW", every_route=tree == "GPT-2"),
             )
     yield (
         f"1000 leaves, {STEPS_IN_A_CALL} steps in a call",
@@ -154,20 +169,14 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
     yield "whole training step", _training_step
     yield "1,024 of 1M rows, lazy", _lazy_rows
     yield "GPT-2, bfloat16 with master", bind(_master, trees.GPT2)
-    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
-    guarded = (
-        optax.apply_if_finite(clipped, 10),
-        optax_ext.adamw(RATE, clip_norm=1.0, skip_nonfinite=True),
-    )
-    yield "GPT-2, clipped and guarded", bind(_against_float32, trees.GPT2, "float32", *guarded)
+    yield "GPT-2, clipped and guarded", bind(_guarded, trees.GPT2)
     for tree, shapes in large.items():
         for mode, storage in COMPACT.items():
-            pair = optax.adamw(RATE), optax_ext.adamw(RATE, **storage)
-            yield f"{tree}, {mode}", bind(_against_float32, shapes, "bfloat16", *pair)
+            yield f"{tree}, {mode}", bind(_compact, shapes, storage)
     for tree, shapes in every.items():
         for rule in ("AMSGrad", "Adadelta"):
             for dtype in ("float32", "bfloat16"):
                 yield (
                     f"{tree}, {dtype}, {rule}",
-                    bind(_same_storage, shapes, dtype, rule, both_routes=False),
+                    bind(_same_storage, shapes, dtype, rule, every_route=False),
                 )

@@ -36,6 +36,10 @@ class JaxContender:
         }
         self.least_traffic = 2 * _bytes(self._carry) + _bytes(inputs)
 
+    @property
+    def params(self) -> Any:
+        return self._carry[0]
+
     def run(self, steps: int) -> None:
         for _ in range(steps):
             self._carry = self._step(self._carry, self._inputs)
@@ -45,7 +49,9 @@ class JaxContender:
 class TorchContender:
     """PyTorch's fastest form of an optimizer, on the same kind of device."""
 
-    def __init__(self, name: str, options: dict[str, Any], params: Any, grads: Any) -> None:
+    def __init__(
+        self, name: str, options: dict[str, Any], params: Any, grads: Any, *, clips: bool = False
+    ) -> None:
         import torch
 
         self._device = {"cpu": "cpu", "gpu": "cuda"}[jax.default_backend()]
@@ -59,14 +65,23 @@ class TorchContender:
         tensors = [tensor(x).requires_grad_() for x in params]
         for param, grad in zip(tensors, grads, strict=True):
             param.grad = tensor(grad)
-        self._optimizer = getattr(torch.optim, name)(tensors, **options)
-        self.run(1)
-        state = sum(x.nbytes for entry in self._optimizer.state.values() for x in entry.values())
+        self._tensors, self._optimizer = tensors, getattr(torch.optim, name)(tensors, **options)
+        self._clip = torch.nn.utils.clip_grad_norm_ if clips else lambda *_, **__: None
+        self._bytes = _bytes(params), _bytes(grads)
         self.facts: dict[str, Any] = {}
-        self.least_traffic = 2 * (_bytes(params) + state) + _bytes(grads)
+
+    @property
+    def params(self) -> list[np.ndarray]:
+        return [x.detach().float().cpu().numpy() for x in self._tensors]
+
+    @property
+    def least_traffic(self) -> int:
+        state = sum(x.nbytes for entry in self._optimizer.state.values() for x in entry.values())
+        return 2 * (self._bytes[0] + state) + self._bytes[1]
 
     def run(self, steps: int) -> None:
         for _ in range(steps):
+            self._clip(self._tensors, 1.0, foreach=True)
             self._optimizer.step()
         self._wait()
 

@@ -108,10 +108,9 @@ def main() -> None:
 
     train, held_out = split(text)
     params, loss = build()
-    tx = optax.chain(
-        optax.clip_by_global_norm(1.0), optax_ext.adamw(schedule(args.steps), amsgrad=True)
-    )
-    print(optax_ext.explain(tx, params), flush=True)
+    tx = optax_ext.adamw(schedule(args.steps), amsgrad=True, clip_norm=1.0)
+    report = optax_ext.explain(tx, params)
+    print(report, flush=True)
 
     state, train_step, evaluate = tx.init(params), make_train_step(tx, loss), jax.jit(loss)
     before, rng = evaluate(params, held_out), np.random.default_rng(0)
@@ -121,6 +120,9 @@ def main() -> None:
                 params, state, train[rng.integers(len(train), size=BATCH)]
             )
             progress.set_postfix(loss=f"{value:.3f}", refresh=False)
+    backends = sorted({leaf.backend.upper() for leaf in report.leaves})
+    ways = " and ".join(name if name == "XLA" else f"the {name} kernel" for name in backends)
+    print(f"Trained on {ways}.")
     print(f"validation loss: {before:.3f} -> {evaluate(params, held_out):.3f}")
 
 

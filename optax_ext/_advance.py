@@ -94,7 +94,7 @@ def _update_shards(
     ]
     results = dispatch.run([task for task, _ in work], scalars, options.request)
     return [
-        from_results(leaf, ids, result, scalars.get(ENABLED))
+        from_results(options, leaf, ids, result, scalars.get(ENABLED))
         for leaf, (_, ids), result in zip(leaves, work, results, strict=True)
     ]
 
@@ -133,7 +133,7 @@ def advance(
     skip_flags: list[Any],
     *,
     fused: bool,
-) -> tuple[list[Arrays], Counters]:
+) -> tuple[list[Arrays], Counters, Scalars]:
     """Each leaf's new stored arrays and "update", with "param" too if `fused`; and new counters.
 
     `hyper` is for the rule. In `inputs`, "lr_scale" and "mask" have one value for each leaf.
@@ -160,4 +160,4 @@ def advance(
     if ENABLED in scalars:
         passed = counters._replace(skipped=optax.safe_increment(counters.skipped))
         advanced = jax.tree.map(functools.partial(jnp.where, scalars[ENABLED]), advanced, passed)
-    return results, advanced
+    return results, advanced, scalars

@@ -10,7 +10,7 @@ from jax import lax
 from optax_ext._storage import MASTER, Formats, is_half
 from optax_ext.formats.bits import Noise, round_to, scramble, straight_through
 from optax_ext.formats.master_bits import MasterBits
-from optax_ext.rules.base import Rule
+from optax_ext.rules.base import Arithmetic, Rule
 from pallas_kernels.task import Arrays, Scalars, Tile
 
 
@@ -27,11 +27,6 @@ class LeafStep:
     noisy: bool
     update_dtype: str | None
     """None to write the parameter itself. A name, because NumPy's float64 equals None."""
-    stages: tuple[tuple[str, ...], ...] = ()
-
-    @property
-    def needs_temporaries(self) -> bool:
-        return self.formats.has_blocks or isinstance(self.formats.master, MasterBits)
 
     def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         if jnp.issubdtype(self.formats.dtype, jnp.complexfloating):
@@ -75,7 +70,9 @@ class LeafStep:
         grad = self._decayed(grad, exact, scalars, "l2_decay")
 
         moments = {name: x.astype(working) for name, x in formats.decode(values, tile).items()}
-        direction, moments = self.rule.direction(grad, moments, scalars, square)
+        direction, moments = self.rule.direction(
+            grad, moments, scalars, Arithmetic(square, tile.divide)
+        )
         results = formats.encode(moments, noise, tile, scalars)
 
         if "rate" not in scalars:
@@ -90,8 +87,8 @@ class LeafStep:
         if is_half(formats.dtype) and not formats.master and "decoupled_decay" in scalars:
             # This form is cheaper, and the digits that it loses are far below a 16-bit weight's.
             kept = 1 - rate * scalars["decoupled_decay"] * scalars.get("mask", 1)
-            return results | self._write(exact * kept - rate * direction, noise, tile)
-        return results | self._write(exact + change, noise, tile)
+            return results | self._write(exact * kept - rate * direction, noise)
+        return results | self._write(exact + change, noise)
 
     def _decayed(self, x: jax.Array, weight: Any, scalars: Scalars, decay: str) -> jax.Array:
         if decay not in scalars:
@@ -102,12 +99,11 @@ class LeafStep:
             weight = jnp.where(jnp.abs(weight) == jnp.inf, jnp.zeros((), x.dtype), weight)
         return x + scalars[decay] * scalars.get("mask", 1) * weight
 
-    def _write(self, exact: jax.Array, noise: Noise, tile: Tile) -> Arrays:
+    def _write(self, exact: jax.Array, noise: Noise) -> Arrays:
         """The new parameter, and its master if it has one."""
         master, dtype = self.formats.master, self.formats.dtype
-        if isinstance(master, MasterBits):
-            exact = tile.hold(exact)
-        elif master or noise is None:  # The conversion rounds to nearest by itself.
+        if not isinstance(master, MasterBits) and (master or noise is None):
+            # The conversion rounds to nearest by itself.
             return {"param": exact.astype(dtype)} | ({MASTER: exact} if master else {})
         weight, stored = self._store(exact, noise)
         return {"param": weight.astype(dtype)} | stored

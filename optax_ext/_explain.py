@@ -12,7 +12,7 @@ from optax_ext._leaf import Leaf, to_task
 from optax_ext._options import Options
 from optax_ext._step import rehearse, shardings_by_path
 from optax_ext._trees import Tree, type_of
-from pallas_kernels.choice import Choice
+from pallas_kernels.dispatch import Choice
 from pallas_kernels.target import Target
 
 
@@ -52,15 +52,19 @@ def _default_device() -> Any:
     return jax.devices(default)[0] if default is None or isinstance(default, str) else default
 
 
-def _choice(options: Options, leaf: Leaf, devices: set[Any], *, fused: bool) -> Choice:
+def _choice(
+    options: Options, leaf: Leaf, scalars: Any, devices: set[Any], *, fused: bool
+) -> Choice:
     placement = leaf.runs_on
     shard = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(placement.local_shape(x.shape), x.dtype), leaf
     )
-    task, _ = to_task(options, shard, {}, 0, fused=fused)
+    task, _ = to_task(options, shard, scalars, 0, fused=fused)
     partitioned = len(devices) > 1 and not placement.needs_shard_map
     device = next(iter(devices), None) or _default_device()
-    choice = options.request.choose(task, Target.of_device(device, partitioned=partitioned))
+    target = Target.of_device(device, partitioned=partitioned)
+    target = dataclasses.replace(target, interpret=options.request.interpret)
+    choice = options.request.choose(task, scalars, target)
     if placement != leaf.placement:
         return Choice(choice.backend, "its shards cut through blocks of 32 along the last axis")
     if not fused:
@@ -107,7 +111,7 @@ def explain(
                     fused = turn in turns and move.new_param is not None
                     stored = leaf.formats.layout(leaf.shape).values()
                     size = sum(math.prod(shape) * dtype.itemsize for shape, dtype in stored)
-                    choice = _choice(optimizer.options, leaf, devices, fused=fused)
+                    choice = _choice(optimizer.options, leaf, move.scalars, devices, fused=fused)
                     found[move.path] = choice, found[move.path][1] + size
 
     jax.eval_shape(trace, tree.build(None if type_of(x) is None else x for x in tree.leaves))

@@ -13,9 +13,9 @@ from optax_ext._body import LeafStep
 from optax_ext._options import Options
 from optax_ext._rows import RowGrad
 from optax_ext._state import scale_spec
-from optax_ext._storage import MASTER, Formats, is_half, is_scale
+from optax_ext._storage import Formats, is_half, is_scale
 from pallas_kernels.sharding import Placement
-from pallas_kernels.task import ENABLED, Arrays, Scalars, Task, strided_index, wrap_int32
+from pallas_kernels.task import Arrays, Scalars, Task, strided_index, wrap_int32
 
 _STATIC = {"static": True}
 
@@ -77,19 +77,6 @@ def by_placement(leaves: Sequence[Leaf]) -> list[tuple[Placement, list[int]]]:
     return list(groups.values())
 
 
-def _stages(
-    options: Options, leaf: Leaf, *, fused: bool, may_skip: bool
-) -> tuple[tuple[str, ...], ...]:
-    """The order of the results, unless the weight can simply be computed from the stored slots."""
-    formats = leaf.formats
-    reads_old = formats.has_narrow_moments or may_skip or options.rule.direction_reads_old_slots
-    # Computing block scales once for each stage would cost more than the copies it saves.
-    if not reads_old or formats.has_blocks:
-        return ()
-    weight = ("param" if fused else "update", *([MASTER] if formats.master else []))
-    return weight, *((slot.name,) for slot, _ in formats.moments[:0:-1])
-
-
 def to_task(
     options: Options, leaf: Leaf, scalars: Scalars, row: int, *, fused: bool
 ) -> tuple[Task, Any]:
@@ -108,11 +95,12 @@ def to_task(
                 arrays["index"] = starts + strided_index(rows.shape, (0, *strides[1:]))
                 strides = None
         else:
-            arrays["grad"] = _rows.scatter(jnp.zeros(leaf.shape, rows.dtype), ids, rows)
+            arrays["grad"] = _rows.scatter(
+                jnp.zeros(leaf.shape, rows.dtype), ids, rows, options.request
+            )
             ids = None
     update_dtype = None if fused else leaf.update_dtype.name
-    stages = _stages(options, leaf, fused=fused, may_skip=ENABLED in scalars)
-    body = LeafStep(options.rule, leaf.formats, noisy, update_dtype, stages)
+    body = LeafStep(options.rule, leaf.formats, noisy, update_dtype)
     task = Task(
         elements={name: x for name, x in arrays.items() if not is_scale(name)},
         blocks={name: x for name, x in arrays.items() if is_scale(name)},
@@ -124,7 +112,9 @@ def to_task(
     return task, ids
 
 
-def from_results(leaf: Leaf, ids: Any, results: Arrays, enabled: jax.Array | None) -> Arrays:
+def from_results(
+    options: Options, leaf: Leaf, ids: Any, results: Arrays, enabled: jax.Array | None
+) -> Arrays:
     """The leaf's new arrays, from its task's results."""
     tables = dict(leaf.arrays)
     if "update" in results:
@@ -136,4 +126,7 @@ def from_results(leaf: Leaf, ids: Any, results: Arrays, enabled: jax.Array | Non
             tables["update"] = jnp.full(leaf.shape, nothing)
     if ids is None:
         return results
-    return {name: _rows.scatter(tables[name], ids, rows) for name, rows in results.items()}
+    return {
+        name: _rows.scatter(tables[name], ids, rows, options.request)
+        for name, rows in results.items()
+    }

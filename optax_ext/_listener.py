@@ -23,6 +23,7 @@ class Move(NamedTuple):
     """None unless the transformation wrote the parameter itself."""
     leaf: "Leaf | None"
     """None if the leaf was left untouched."""
+    scalars: Any = None
 
 
 class Listener:

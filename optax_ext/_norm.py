@@ -15,9 +15,9 @@ from optax_ext._rows import RowGrad
 from optax_ext.formats.floats import widened
 from optax_ext.rules.base import root
 from pallas_kernels import dispatch
-from pallas_kernels.choice import Request
+from pallas_kernels.dispatch import Request
 from pallas_kernels.sharding import on_shards
-from pallas_kernels.task import Arrays, Scalars, Task, Tile
+from pallas_kernels.task import Arrays, Scalars, Task, Tile, add
 
 _SHRINK = 2.0**-90
 """After this factor, the squares of 2**50 finite float32 values still have a finite sum."""
@@ -26,8 +26,6 @@ _SHRINK = 2.0**-90
 @dataclasses.dataclass(frozen=True)
 class _Squares:
     with_plain: bool
-    stages = ()
-    needs_temporaries = False
 
     def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         grad = values["grad"]
@@ -49,9 +47,7 @@ def _sum_of_shards(leaves: Sequence[Leaf], body: _Squares, request: Request) -> 
             )
         axes = tuple(sorted(leaf.runs_on.splitting_axes(grad)))
         by_axes[axes].append(Task({"grad": grad}, {}, body))
-    return dispatch.add(
-        [lax.psum(dispatch.total(tasks, request), axes) for axes, tasks in by_axes.items()]
-    )
+    return add([lax.psum(dispatch.total(tasks, request), axes) for axes, tasks in by_axes.items()])
 
 
 def sums_of_squares(leaves: Sequence[Leaf], request: Request, *, with_plain: bool) -> Arrays:
@@ -62,7 +58,7 @@ def sums_of_squares(leaves: Sequence[Leaf], request: Request, *, with_plain: boo
         group = [leaves[row] for row in rows]
         specs = [leaf.specs() for leaf in group]
         sums.append(on_shards(local, placement, [group], [specs], PartitionSpec()))
-    return dispatch.add(sums)
+    return add(sums)
 
 
 def clipping(sums: Arrays, clip_norm: jax.Array, grad_scale: jax.Array | float) -> Scalars:

@@ -9,7 +9,7 @@ import jax
 from optax_ext import _checks
 from optax_ext._storage import Formats, Storage, formats_for
 from optax_ext.rules.base import Rule
-from pallas_kernels.choice import Request
+from pallas_kernels.dispatch import Request
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +45,7 @@ def read_options(rule_type: Any, arguments: Mapping[str, Any], *, decoupled: boo
     def dtype(name: str, *allowed: str) -> str | None:
         return _checks.dtype_name(name, arguments.get(name), (None, *allowed))
 
-    backend = _checks.one_of("backend", arguments["backend"], ("auto", "xla", "gpu", "tpu"))
+    backend = _checks.one_of("backend", arguments["backend"], ("auto", "xla", "cpu", "gpu", "tpu"))
     if flag("interpret") and backend not in ("gpu", "tpu"):
         raise ValueError('interpret=True needs a kernel to run: pass backend="gpu" or "tpu".')
     rounding = _checks.one_of("rounding", arguments["rounding"], ("stochastic", "nearest"))

@@ -8,7 +8,8 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optax_ext.formats.floats import widened
-from pallas_kernels.target import Target, for_target
+from pallas_kernels.dispatch import Request, targeted
+from pallas_kernels.target import Target
 
 
 class RowGrad(NamedTuple):
@@ -84,6 +85,6 @@ def _scatter(target: Target, table: jax.Array, ids: jax.Array, rows: jax.Array) 
     return lax.fori_loop(0, jnp.sum(ids < len(table)), write_row, table)
 
 
-def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, request: Request) -> jax.Array:
     """The table with these rows replaced. `ids` are as `merged` gives them."""
-    return for_target(_scatter, table, ids, rows)
+    return targeted(_scatter, Request(request.backend), table, ids, rows)

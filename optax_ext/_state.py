@@ -13,7 +13,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_ext._storage import MASTER, Formats, is_scale, scale_name
 from optax_ext._trees import Tree, is_inexact, type_of
-from pallas_kernels import xla
+from pallas_kernels.backends.xla import whole
 from pallas_kernels.sharding import Placement, on_shards
 from pallas_kernels.task import Arrays
 
@@ -153,7 +153,7 @@ def _fresh_leaf(formats: Formats, param: jax.Array) -> Arrays:
         return jnp.where(like == like, jnp.zeros((), dtype), jnp.zeros((), dtype))
 
     def per_block(x: jax.Array) -> jax.Array:
-        return xla.block_max((x == x).astype(jnp.float32))
+        return whole.block_max((x == x).astype(jnp.float32))
 
     blocks = param
     if formats.has_blocks:

@@ -85,11 +85,10 @@ class Formats:
         for number, (slot, format) in enumerate(self.moments, 1):
             own_noise = None if noise is None or slot.is_maximum else stream(noise, number)
             bound = as_stored.get(slot.bounded_by or "", scalars.get(slot.added_to or ""))
-            stored[slot.name], scale = format.encode(moments[slot.name], own_noise, tile, bound)
-            if scale is not None:
-                stored[scale_name(slot.name)] = scale
-            if any(other.bounded_by == slot.name for other, _ in self.moments):
-                as_stored[slot.name] = format.decode(stored[slot.name], scale, tile, None)
+            encoded = format.encode(moments[slot.name], own_noise, tile, bound)
+            stored[slot.name], as_stored[slot.name] = encoded.stored, encoded.value
+            if encoded.scale is not None:
+                stored[scale_name(slot.name)] = encoded.scale
         return stored
 
 

@@ -93,7 +93,7 @@ class Optimizer:
         ]
         own = [old.counters[leaf.position] for leaf in leaves]
         counters = Counters(old.count, old.skipped, old.tallies, own)
-        results, counters = advance(
+        results, counters, scalars = advance(
             options, leaves, counters, self.hyper, inputs, skips, fused=fused
         )
 
@@ -107,7 +107,7 @@ class Optimizer:
         for leaf, result, counter in zip(leaves, results, counters.own, strict=True):
             i = leaf.position
             moves[i] = Move(
-                paths[i], weights[i], result.pop("update"), result.pop("param", None), leaf
+                paths[i], weights[i], result.pop("update"), result.pop("param", None), leaf, scalars
             )
             new.stored[i], new.counters[i] = result, counter
         listener.updated(self, moves)

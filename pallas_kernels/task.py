@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,16 @@ def of_row(scalars: Scalars, row: jax.Array | int) -> Scalars:
     return {name: x[row] if x.ndim else x for name, x in scalars.items()}
 
 
+def add(terms: Sequence[Arrays]) -> Arrays:
+    """Adds scalars of the same name, in the widest of their dtypes."""
+
+    def add_up(*scalars: jax.Array) -> jax.Array:
+        dtype = max((x.dtype for x in scalars), key=lambda dtype: dtype.itemsize)
+        return jnp.stack([x.astype(dtype) for x in scalars]).sum()
+
+    return jax.tree.map(add_up, *terms)
+
+
 def _without_blocks(_: jax.Array) -> jax.Array:
     raise TypeError("This task has no per-block arrays.")
 
@@ -35,25 +45,15 @@ class Tile(NamedTuple):
     index: Callable[[], jax.Array]  # type: ignore[assignment]
     """Each element's position under `Task.strides`, as an int32 that wraps."""
     block_max: Callable[[jax.Array], jax.Array] = _without_blocks
-    """The largest of each block of non-negative int32 values."""
+    """The largest of each block of int32 values. A short block is padded with zeros."""
     spread: Callable[[jax.Array], jax.Array] = _without_blocks
     """Each block's int32 value, repeated for its elements."""
-    hold: Callable[[jax.Array], jax.Array] = lambda x: x
-    """Marks a value that several results need, and that is better kept than recomputed."""
+    divide: Callable[[jax.Array, jax.Array], jax.Array] = jnp.divide
+    """Division that may take a subnormal divisor for zero, and one above 2**126 for infinity."""
 
 
-class Body(Protocol):
-    """A hashable, elementwise function. A result named like an operand overwrites it."""
-
-    @property
-    def stages(self) -> tuple[tuple[str, ...], ...]:
-        """Groups of results that must be finished, in turn, before the rest is overwritten."""
-
-    @property
-    def needs_temporaries(self) -> bool:
-        """Whether some results need each other's old values, so that no order avoids a copy."""
-
-    def __call__(self, values: Arrays, scalars: Scalars, tile: Tile) -> Arrays: ...
+Body = Callable[[Arrays, Scalars, Tile], Arrays]
+"""A hashable, elementwise function. A result named like an operand overwrites it."""
 
 
 @jax.tree_util.register_dataclass
@@ -83,9 +83,14 @@ class Task:
         return self.elements | self.blocks
 
     @property
-    def has_flat_blocks(self) -> bool:
-        """Whether the flattened arrays are whole groups of four full blocks."""
-        return self.shape[-1] % BLOCK == 0 and self.size % (4 * BLOCK) == 0
+    def kind(self) -> Hashable:
+        """What tasks must have in common to share a kernel."""
+        dtypes = frozenset((name, x.dtype) for name, x in self.operands.items())
+        return self.body, dtypes, self.strides is None
+
+    def with_operands(self, operands: Arrays) -> "Task":
+        elements, blocks = ({k: operands[k] for k in own} for own in (self.elements, self.blocks))
+        return dataclasses.replace(self, elements=elements, blocks=blocks)
 
     def anonymous(self) -> "Task":
         """The task without its row, so that equal tasks share one trace."""

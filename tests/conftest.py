@@ -18,20 +18,26 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-from pallas_kernels.choice import Request
+from pallas_kernels.dispatch import Request
 from tests.helpers import backend_options
+
+BEYOND = {
+    "cpu": {"complex64", "complex128"},
+    "gpu": {"complex64", "complex128", "float64"},
+    "tpu": {"complex64", "complex128", "float64", "float16"},
+}
 
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 
 
-@pytest.fixture(params=["xla", "gpu", "tpu"])
+@pytest.fixture(params=["xla", "cpu", "gpu", "tpu"])
 def backend(request):
     """The options that force each backend in turn."""
     return backend_options(request.param)
 
 
-@pytest.fixture(params=["gpu", "tpu"])
+@pytest.fixture(params=["cpu", "gpu", "tpu"])
 def kernel(request):
     return backend_options(request.param)
 
@@ -52,11 +58,11 @@ def _no_silent_fallback(monkeypatch, request):
     """Fails a test in which a forced kernel hands a leaf that it should take to XLA."""
     choose = Request.choose
 
-    def checked(self, task, target):
-        choice = choose(self, task, target)
-        forced = self.backend != "auto" and (self.interpret or target.platform)
+    def checked(self, task, scalars, target):
+        choice = choose(self, task, scalars, target)
+        forced = self.backend != "auto" and target.platform
         dtypes = {x.dtype.name for x in task.elements.values()}
-        excused = {"float64", "complex64", *["float16"] * (self.backend == "tpu")} & dtypes
+        excused = BEYOND.get(self.backend, set()) & dtypes
         if forced and task.size and not excused:
             assert choice.backend == self.backend, choice.reason
         return choice

@@ -1,3 +1,5 @@
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,8 @@ def backend_options(name):
     """A kernel runs on its hardware where that is present, and else in the interpreter."""
     if name == "gpu" and not HAS_GPU_KERNEL:
         pytest.skip("the GPU kernel needs JAX 0.11.2")
+    if name == "cpu" and jax.default_backend() != "cpu":
+        pytest.skip("the arrays are on an accelerator")
     return dict(backend=name, interpret=name not in ("xla", jax.default_backend()))
 
 
@@ -85,18 +89,38 @@ def assert_identical(actual, expected):
         assert a.tobytes() == b.tobytes(), path
 
 
+def _in_blocks_of_equal_scale(path, arrays, shape):
+    """Where the codes at `path` mean the same in both trees."""
+    scales = re.sub(r"\.(mu|nu|nu_max|e_g|e_x)\b", r".scales['\1']", path)
+    if scales == path or scales not in arrays:
+        return True
+    return np.repeat(np.equal(*arrays[scales]), 32, -1)[..., : shape[-1]]
+
+
 def assert_same_up_to_ties(actual, expected):
-    """Wide arrays agree to rounding. Narrow ones are equal but where a last bit tipped a tie."""
-    for path, a, b in _pairs(actual, expected):
+    """Equal up to rounding, but for a few elements in which a last bit tipped a narrow format."""
+    arrays = {path: (a, b) for path, a, b in _pairs(actual, expected)}
+    for path, (a, b) in arrays.items():
         assert a.dtype == b.dtype, path
-        if a.dtype.itemsize >= 4:
-            assert np.sum(~np.isclose(a, b, 1e-5, 1e-6)) <= a.size // 200, path
-        elif a.dtype == np.int16 and "master" in path:  # The low bits of a float32.
-            assert np.sum(np.abs(wide(a) - wide(b)) > 16) <= 1 + a.size // 50, path
+        gap = np.abs(wide(a) - wide(b))
+        assert np.isfinite(gap).all(), path
+        if jnp.issubdtype(a.dtype, jnp.inexact):
+            typical = np.sqrt(np.mean(np.abs(wide(b)) ** 2)) if b.size else 0
+            assert (gap <= 2**-7 * (np.abs(wide(b)) + typical / 16) + 1e-6).all(), path
+            if a.dtype.itemsize >= 4:
+                assert np.sum(~np.isclose(a, b, 1e-5, 1e-6)) <= a.size // 200, path
+            else:
+                assert np.sum(gap > 0) <= 1 + a.size // 200, path
+        elif a.dtype.itemsize >= 4:
+            assert not gap.any(), path
+        elif "master" in path:  # These bits span only the last place of the weight.
+            assert np.sum(gap > (16 if a.dtype == np.int16 else 0)) <= 1 + a.size // 50, path
         else:
-            assert np.sum(wide(a) != wide(b)) <= 1 + a.size // (50 if "master" in path else 200), (
-                path
-            )
+            assert np.sum(gap > 0) <= 1 + a.size // 200, path
+            # A tie in nu can halve or double mu's unit, which is 32 codes.
+            most = 9 if ".scales" in path else 33 if ".mu" in path else 1
+            steps = np.minimum(gap, 256 - gap) if a.dtype == np.int8 else gap
+            assert (steps * _in_blocks_of_equal_scale(path, arrays, a.shape) <= most).all(), path
 
 
 def types(tree):

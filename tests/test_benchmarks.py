@@ -2,11 +2,14 @@
 
 import json
 import sys
+import types
 
 import jax
+import numpy as np
 import pytest
 
 from benchmarks import cases, speed, trees
+from tests.helpers import assert_close
 
 
 def test_writes_a_report_that_names_the_machine(tmp_path, monkeypatch):
@@ -27,7 +30,29 @@ def test_writes_a_report_that_names_the_machine(tmp_path, monkeypatch):
     assert compact > 0
 
 
-def test_the_looped_case_runs():
-    runs = speed.measure(cases._without_dispatch([(3,)]), bandwidth=1.0)
-    assert runs["optax"]["time_vs_optax"] == 1
-    assert runs.keys() == {"optax", "optax_ext"}
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: cases._without_dispatch([(3,)]),
+        lambda: cases._same_storage([(3, 5)], "float32", "AdamW", every_route=True),
+        lambda: cases._guarded([(3, 5)]),
+    ],
+    ids=["looped", "plain", "guarded"],
+)
+def test_the_contenders_of_a_case_take_the_same_steps(build):
+    contenders = build()
+    start = jax.device_get(contenders["optax"].params)
+    for contender in contenders.values():
+        contender.run(3)
+    expected = contenders.pop("optax").params
+    assert not np.allclose(expected[0], start[0], atol=1e-3)
+    for contender in contenders.values():
+        assert_close(contender.params, expected, atol=1e-5)
+
+
+def test_a_ratio_is_the_contenders_time_over_its_peers(monkeypatch):
+    seconds = dict(optax=np.array([2.0, 4.0]), optax_ext=np.array([1.0, 2.0]))
+    monkeypatch.setattr(speed, "interleave", lambda *_: seconds)
+    contender = types.SimpleNamespace(least_traffic=3, facts={})
+    ours = speed.measure(dict.fromkeys(seconds, contender), bandwidth=4.0)["optax_ext"]
+    assert ours == dict(milliseconds=1500, time_vs_optax=0.5, share_of_copy_bandwidth=0.5)

@@ -65,8 +65,16 @@ def test_a_second_call_does_not_trace_again_and_buffers_can_be_donated(tx, route
         chex.assert_max_traces(lambda *args: advance(tx, route, *args), 1), donate_argnums=(1, 2)
     )
     params, state = PARAMS("bfloat16"), tx.init(PARAMS("bfloat16"))
-    for _ in range(3):
+
+    def addresses():
+        return {x.unsafe_buffer_pointer() for x in jax.tree.leaves((params, state)) if x.ndim}
+
+    # The first parameters may lie in NumPy's memory, which JAX cannot reuse.
+    params, state = step(PARAMS(), state, params)
+    before = addresses()
+    for _ in range(2):
         params, state = step(PARAMS(), state, params)
+        assert addresses() == before
     assert state.count == 3
 
 

@@ -27,7 +27,7 @@ def run(*arguments):
 @pytest.mark.parametrize(
     ("command", "share", "shown"),
     [
-        ("train_lm.py --steps 60", 2 / 3, "bytes of state"),
+        ("train_lm.py --steps 60", 2 / 3, "Trained on the [A-Z]PU kernel"),
         ("loss_scaling.py", 0.1, "skipped [1-9]"),
         ("sparse_embedding.py", 0.2, "rows were touched"),
         ("fsdp.py", 0.2, "@devices"),
@@ -60,8 +60,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
 
 
 def test_the_kernels_know_nothing_of_optimizers_and_nothing_uses_private_jax():
-    for path in [*ROOT.glob("optax_ext/**/*.py"), *ROOT.glob("pallas_kernels/*.py")]:
+    for path in ROOT.glob("pallas_kernels/**/*.py"):
+        assert not re.search(r"jax\._src|(from|import) optax", path.read_text()), path
+    for path in ROOT.glob("optax_ext/**/*.py"):
         assert "jax._src" not in path.read_text(), path
-        assert path.parent.name != "pallas_kernels" or not re.search(
-            "(from|import) optax", path.read_text()
-        ), path

@@ -6,7 +6,7 @@ import optax
 import pytest
 
 import optax_ext
-from pallas_kernels.choice import Request
+from pallas_kernels.dispatch import Request
 from pallas_kernels.target import Target
 from pallas_kernels.task import Task
 
@@ -17,11 +17,11 @@ def test_reports_each_leaf():
     tx = optax.partition(dict(ours=optax_ext.adam(0.1, amsgrad=True), sgd=optax.sgd(0.1)), labels)
     report = optax_ext.explain(tx, jax.device_put(params, jax.devices("cpu")[0]))
     assert [(leaf.path, leaf.backend, leaf.state_bytes) for leaf in report.leaves] == [
-        ("['half']", "xla", 96),
+        ("['half']", "cpu", 96),
         ("['ids']", "none", 0),
         ("['other']", "xla", 0),
     ]
-    assert "no kernel for cpu" in str(report)
+    assert "CPU kernel, in place" in str(report)
     assert str(report).splitlines()[-1].startswith("12 parameters, 96 bytes of state")
 
 
@@ -41,4 +41,4 @@ def test_reports_a_forced_kernel_and_what_it_leaves(kernel):
 def test_auto_takes_xla_on_other_gpus(capability):
     device = types.SimpleNamespace(platform="gpu", compute_capability=capability)
     task = Task({"x": jnp.ones(128)}, {}, None)
-    assert Request().choose(task, Target.of_device(device, partitioned=False)).backend == "xla"
+    assert Request().choose(task, {}, Target.of_device(device, partitioned=False)).backend == "xla"

@@ -12,7 +12,7 @@ from optax_ext.formats.log_codes import LogCodes
 from optax_ext.formats.master_bits import MasterBits
 from optax_ext.formats.ratio_codes import RatioCodes
 from optax_ext.interop import convert
-from pallas_kernels.xla import whole_tile
+from pallas_kernels.backends.xla.whole import whole_tile
 from tests.helpers import assert_identical, random_tree, repeat, train, wide
 
 SHAPE = (64, 128)
@@ -109,16 +109,18 @@ def test_codes_neither_underflow_nor_overflow(scale):
         rng.uniform(0.3, 1, nu.shape) * rng.choice([-1, 1], nu.shape), "float32"
     )
     for format, x, bound in ((LogCodes(), nu, None), (RatioCodes(), mu, nu)):
-        decoded = format.decode(*format.encode(x, noise(x.shape), tile, bound), tile, bound)
+        decoded = format.decode(*format.encode(x, noise(x.shape), tile, bound)[:2], tile, bound)
         np.testing.assert_allclose(decoded, x, rtol=2**-4)
-        again = format.decode(*format.encode(decoded, ~noise(x.shape), tile, bound), tile, bound)
+        again = format.decode(
+            *format.encode(decoded, ~noise(x.shape), tile, bound)[:2], tile, bound
+        )
         assert_identical(again, decoded)
 
 
 @pytest.mark.parametrize("format", [LogCodes(), RatioCodes()], ids=str)
 def test_a_nan_stays_visible_and_spares_its_block(format):
     tile, x = whole_tile((32,)), jnp.ones(32).at[:3].set(jnp.array([np.nan, np.inf, 0]))
-    decoded = format.decode(*format.encode(x, None, tile, jnp.ones(32)[0]), tile, jnp.ones(32))
+    decoded = format.decode(*format.encode(x, None, tile, jnp.ones(32)[0])[:2], tile, jnp.ones(32))
     assert not np.isfinite(decoded[:2]).any()
     assert_identical(decoded[2:], x[2:])
 

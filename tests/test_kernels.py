@@ -11,10 +11,11 @@ import pytest
 
 import optax_ext
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
-from pallas_kernels import dispatch
-from pallas_kernels.choice import Request
+from pallas_kernels import backends, dispatch
+from pallas_kernels.dispatch import Request
 from pallas_kernels.task import Task
 from tests.helpers import (
+    assert_close,
     assert_identical,
     assert_same_up_to_ties,
     backend_options,
@@ -32,24 +33,17 @@ def against_xla(factory, kernel, shapes, dtype, route="step"):
     )
 
 
-def test_the_arithmetic_happens_inside_a_pallas_call(kernel):
-    def primitives(jaxpr):
-        for equation in jaxpr.eqns:
-            yield equation.primitive.name
-            if equation.primitive.name not in ("pallas_call", "mpmd_map", "core_map"):
-                for inner in jax.extend.core.jaxprs_in_params(equation.params):
-                    yield from primitives(inner)
+def test_the_arithmetic_happens_inside_the_kernel(kernel, monkeypatch):
+    module = backends.load(kernel["backend"])
+    run = module.run
 
-    tx, params = optax_ext.adamw(0.1, **kernel | dict(interpret=True)), jnp.ones((8, 128))
-    found = set(
-        primitives(
-            jax.make_jaxpr(functools.partial(optax_ext.step, tx))(
-                params, tx.init(params), params
-            ).jaxpr
-        )
-    )
-    assert found & {"pallas_call", "mpmd_map", "core_map"}
-    assert "sqrt" not in found
+    def marked(*args):
+        return [{**results, "param": results["param"] + 7} for results in run(*args)]
+
+    monkeypatch.setattr(module, "run", marked)
+    monkeypatch.setattr(backends.load("xla"), "run", None)
+    params = jnp.ones((8, 136))
+    assert_close(train(optax_ext.adam(0.5, **kernel), params, [params])[0], 7.5 * params)
 
 
 @pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs an accelerator")
@@ -114,7 +108,7 @@ def test_steps_and_skips_with_and_without_donation(in_place, kernel, monkeypatch
 
 
 def test_more_leaves_than_one_launch_takes():
-    shapes = {f"{i:02}": (1 + i % 2,) for i in range(35)}
+    shapes = {f"{i:02}": (1 + i % 2,) for i in range(45)}
     scales = {name: float(name) for name in shapes}
     factory = functools.partial(optax_ext.adam, 0.01, eps=0.1, lr_scale=scales, clip_norm=1.0)
     against_xla(factory, backend_options("gpu"), shapes, "float32")
@@ -122,7 +116,7 @@ def test_more_leaves_than_one_launch_takes():
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_tpu_blocks_in_any_memory_order(order, monkeypatch):
-    from pallas_kernels import tpu
+    from pallas_kernels.backends import tpu
 
     monkeypatch.setattr(tpu, "axis_orders", lambda task, device: {order})
     monkeypatch.setattr(tpu, "_vmem_bytes", lambda device: 2**19)
@@ -142,7 +136,6 @@ def test_a_shards_indices_are_those_of_the_whole_array(blocks, backend):
     def body(values, scalars, tile):
         return {"x": tile.index()}
 
-    body.stages = ()
     shape, strides = (2, 2, 33 if blocks else 64), (2**31 + 5, 1000, 1)
     task = Task(
         {"x": jnp.zeros(shape, "int32")},

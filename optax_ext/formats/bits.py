@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.derivatives import with_slope
-from pallas_kernels.task import wrap_int32
+from pallas_kernels.task import Tile, wrap_int32
 
 MANTISSA = 23
 MAGNITUDE = 0x7FFFFFFF
@@ -49,6 +49,13 @@ def stream(noise: jax.Array, number: int) -> jax.Array:
 def dither(noise: Noise, places: Any) -> Any:
     """What to add to an integer so that dropping its lowest `places` bits rounds it."""
     return 1 << (places - 1) if noise is None else _shift_down(noise, 32 - places)
+
+
+def largest_finite(bits: jax.Array, tile: Tile) -> jax.Array:
+    """The bits of each block's largest finite value, from those of non-negative floats."""
+    # One more in the exponent carries infinities and NaNs into the sign, where they lose.
+    octave = 1 << MANTISSA
+    return jnp.maximum(tile.block_max(bits + octave), octave) - octave
 
 
 straight_through = with_slope(lambda _: 1)

@@ -13,7 +13,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ext.formats.bits import INFINITY, MAGNITUDE, Noise, dither, from_bits, to_bits
+from optax_ext.formats.base import Encoded
+from optax_ext.formats.bits import (
+    INFINITY,
+    MAGNITUDE,
+    Noise,
+    dither,
+    from_bits,
+    largest_finite,
+    to_bits,
+)
 from pallas_kernels.task import Tile
 
 _TOP_CODE = 254  # Code 0 is zero, and code 255 is infinity or NaN.
@@ -22,45 +31,58 @@ _NEGLIGIBLE = 0.25
 
 
 def _window(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The bits of the top code's value, and the number of bits dropped."""
-    return (scale >> 3) << _COARSEST, (scale & 7) + _FINEST
+    """The bits that code 0 would stand for, and the number of bits that a code drops."""
+    dropped = (scale & 7) + _FINEST
+    return ((scale >> 3) << _COARSEST) - (_TOP_CODE << dropped), dropped
+
+
+def _unless_special(x: jax.Array, is_zero: jax.Array, is_finite: jax.Array, top: int) -> jax.Array:
+    return jnp.where(is_finite, jnp.where(is_zero, jnp.int32(0), x), jnp.int32(top))
+
+
+def _smallest_positive(bits: jax.Array, tile: Tile) -> jax.Array:
+    # The subtraction reverses the order, and wraps for all but zero, which stays negative.
+    return -(2**31) - jnp.maximum(tile.block_max(-(2**31) - bits), 1)
+
+
+def _scale(bits: jax.Array, tile: Tile, floor: Any) -> jax.Array:
+    """The finest window that spans each block."""
+    ceiling = (largest_finite(bits, tile) >> _COARSEST) + 1
+    lowest = _smallest_positive(bits, tile)
+    if floor is not None:
+        lowest = jnp.maximum(lowest, to_bits(floor * _NEGLIGIBLE))
+    span = (ceiling << _COARSEST) - lowest
+    scale = ceiling << 3
+    for places in range(_FINEST, _COARSEST):
+        scale = jnp.where(span > (_TOP_CODE - 1) << places, scale + 1, scale)
+    return scale
 
 
 @dataclasses.dataclass(frozen=True)
 class LogCodes:
+    """`bound`, if given, is a number that the rule adds to the slot wherever it reads it."""
+
     dtype = jnp.dtype("int8")
     scale_dtype = jnp.dtype("int16")
 
     def decode(self, stored: jax.Array, scale: Any, tile: Tile, bound: Any) -> jax.Array:
         code = stored.astype(jnp.int32) & 255
-        top, dropped = _window(tile.spread(scale.astype(jnp.int32)))
-        bits = jnp.where(
-            code > _TOP_CODE, jnp.int32(INFINITY), top - ((_TOP_CODE - code) << dropped)
-        )
-        return from_bits(jnp.where(code == 0, jnp.int32(0), bits))
+        origin, dropped = _window(scale.astype(jnp.int32))
+        bits = tile.spread(origin) + code * tile.spread(1 << dropped)
+        return from_bits(_unless_special(bits, code == 0, code <= _TOP_CODE, INFINITY))
 
-    def encode(
-        self, x: jax.Array, noise: Noise, tile: Tile, bound: Any
-    ) -> tuple[jax.Array, jax.Array]:
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: Any) -> Encoded:
         bits = to_bits(x) & MAGNITUDE
-        finite = bits < INFINITY
-        zero = jnp.int32(0)
-        ceiling = (tile.block_max(jnp.where(finite, bits, zero)) >> _COARSEST) + 1
-        lowest = MAGNITUDE - tile.block_max(jnp.where(bits > 0, MAGNITUDE - bits, zero))
-        if (
-            bound is not None
-        ):  # The slot is only ever added to this, so far smaller values need no codes.
-            lowest = jnp.maximum(lowest, to_bits(bound * _NEGLIGIBLE))
-        span = (ceiling << _COARSEST) - lowest
-        scale = ceiling << 3
-        for places in range(_FINEST, _COARSEST):
-            scale = jnp.where(span > (_TOP_CODE - 1) << places, scale + 1, scale)
-
-        top, dropped = _window(tile.spread(scale))
-        code = jnp.maximum(_TOP_CODE - ((top - bits + dither(noise, dropped)) >> dropped), 1)
+        scale = _scale(bits, tile, bound)
+        origin, dropped = map(tile.spread, _window(scale))
+        spacing = 1 << dropped
+        # Subtracting the dither and rounding up is as fair as adding it and rounding down.
+        code = jnp.maximum((bits - origin + (spacing - 1) - dither(noise, dropped)) >> dropped, 1)
+        is_zero, is_finite = bits == 0, bits < INFINITY
         if bound is not None:  # Zero is harmless then, so round between it and the lowest code.
-            bottom = from_bits(jnp.maximum(top - ((_TOP_CODE - 1) << dropped), 0))
             share = jnp.asarray(dither(noise, 16), jnp.float32) * 2.0**-16
-            code = jnp.where(x <= bottom * share, zero, code)
-        code = jnp.where(finite, jnp.where(bits > 0, code, zero), jnp.int32(_TOP_CODE + 1))
-        return ((code ^ 128) - 128).astype(self.dtype), scale.astype(self.scale_dtype)
+            is_zero |= x <= from_bits(jnp.maximum(origin + spacing, 0)) * share
+        value = from_bits(_unless_special(origin + code * spacing, is_zero, is_finite, INFINITY))
+        code = _unless_special(code, is_zero, is_finite, _TOP_CODE + 1)
+        signed = (code ^ 128) - 128
+        return Encoded(signed.astype(self.dtype), scale.astype(self.scale_dtype), value)

@@ -10,25 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ext.formats.bits import (
-    INFINITY,
-    MAGNITUDE,
-    NAN,
-    Noise,
-    dither,
-    from_bits,
-    straight_through,
-    to_bits,
-)
+from optax_ext.formats.bits import NAN, Noise, dither, from_bits, straight_through, to_bits
 
 
 @straight_through
 def _moved(weight: jax.Array, distance: jax.Array) -> jax.Array:
-    bits = to_bits(weight)
-    size = bits & MAGNITUDE
-    # Stale bits under an overwritten weight must not carry it past zero or infinity.
-    moved = jnp.minimum(jnp.maximum(size + distance, 0), INFINITY)
-    return from_bits(jnp.where(size > INFINITY, bits, bits - size + moved))
+    moved = from_bits(to_bits(weight) + distance)
+    # Stale bits that would carry an overwritten weight past zero or infinity make a NaN.
+    return jnp.where(moved == moved, moved, weight)
 
 
 @straight_through

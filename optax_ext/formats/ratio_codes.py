@@ -10,21 +10,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optax_ext.formats.base import Encoded
 from optax_ext.formats.bits import (
     INFINITY,
     MAGNITUDE,
     MANTISSA,
-    NAN,
     ONE,
     Noise,
     dither,
     from_bits,
+    largest_finite,
     to_bits,
 )
 from pallas_kernels.task import Tile
 
 _DROPPED = MANTISSA - 5  # A sign, 2 exponent bits and 5 mantissa bits.
 _HEADROOM = 2 << MANTISSA  # A block's largest ratio is scaled into [4, 8).
+_TWO = ONE + (1 << MANTISSA)  # Codes count from here, as it has no bit in common with them.
 _NOT_FINITE = -128
 _WIDEST_SCALE = 100
 
@@ -41,25 +43,21 @@ class RatioCodes:
 
     def decode(self, stored: jax.Array, scale: Any, tile: Tile, bound: Any) -> jax.Array:
         code = stored.astype(jnp.int32)
-        lifted = from_bits((jnp.maximum(code, -code) << _DROPPED) + ONE)
-        factor = from_bits((tile.spread(scale.astype(jnp.int32)) << MANTISSA) + (ONE - _HEADROOM))
-        size = jnp.minimum(lifted - 1, lifted * 0.5) * factor * from_bits(_unit(bound))
-        bits = to_bits(jnp.where(code < 0, -size, size))
-        return from_bits(jnp.where(code == _NOT_FINITE, jnp.int32(NAN), bits))
+        normal = from_bits((jnp.abs(code) << _DROPPED) + (ONE - (1 << MANTISSA)))
+        factor = from_bits(tile.spread((scale.astype(jnp.int32) << MANTISSA) + (ONE - _HEADROOM)))
+        signed_unit = from_bits(_unit(bound) | (code & ~MAGNITUDE))
+        x = jnp.minimum(normal * (2 * factor) - factor, normal * factor) * signed_unit
+        return jnp.where(code == _NOT_FINITE, jnp.float32(jnp.nan), x)
 
-    def encode(
-        self, x: jax.Array, noise: Noise, tile: Tile, bound: Any
-    ) -> tuple[jax.Array, jax.Array]:
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: Any) -> Encoded:
         ratio = jnp.abs(x) * from_bits(2 * ONE - _unit(bound))
-        bits = to_bits(ratio) & MAGNITUDE
-        finite = bits < INFINITY
         # One step is added so that rounding up cannot leave the codes.
-        largest = tile.block_max(jnp.where(finite, bits, jnp.int32(0))) + (1 << _DROPPED)
+        largest = largest_finite(to_bits(ratio), tile) + (1 << _DROPPED)
         scale = jnp.maximum((largest - ONE) >> MANTISSA, -_WIDEST_SCALE)
 
-        size = ratio * from_bits((ONE + _HEADROOM) - (tile.spread(scale) << MANTISSA))
-        # Below 1 the codes are evenly spaced, like subnormals.
-        lifted = jnp.maximum(size + 1, size * 2)
-        code = (to_bits(lifted) - ONE + dither(noise, _DROPPED)) >> _DROPPED
-        code = jnp.where(finite, jnp.where(x < 0, -code, code), jnp.int32(_NOT_FINITE))
-        return code.astype(self.dtype), scale.astype(self.scale_dtype)
+        size = ratio * from_bits(tile.spread((_TWO + _HEADROOM) - (scale << MANTISSA)))
+        # Below 2 the codes are evenly spaced, like subnormals.
+        lifted = size + from_bits(jnp.maximum(to_bits(size), _TWO))
+        code = (to_bits(lifted) - _TWO + dither(noise, _DROPPED)) >> _DROPPED
+        code = jnp.where(ratio < jnp.inf, jnp.where(x < 0, -code, code), jnp.int32(_NOT_FINITE))
+        return Encoded(code.astype(self.dtype), scale.astype(self.scale_dtype))

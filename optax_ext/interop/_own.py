@@ -23,7 +23,7 @@ from optax_ext.interop._history import (
     float_leaves,
     leaf_names,
 )
-from pallas_kernels import xla
+from pallas_kernels.backends.xla import whole
 from pallas_kernels.sharding import Placement, on_shards
 from pallas_kernels.task import Arrays
 
@@ -102,7 +102,7 @@ def _on_leaf(
 @functools.partial(jax.jit, static_argnums=0)
 def _decode(formats: Formats, param: jax.Array, stored: Arrays) -> Arrays:
     def decode(param: jax.Array, stored: Arrays) -> Arrays:
-        values = formats.decode(stored, xla.whole_tile(param.shape))
+        values = formats.decode(stored, whole.whole_tile(param.shape))
         if formats.master:
             values[MASTER] = formats.master.decode(param.astype(jnp.float32), stored[MASTER])
         return values
@@ -121,7 +121,7 @@ def _encode(formats: Formats, param: jax.Array, values: Arrays) -> Arrays:
                 for slot, format in formats.moments
             }
         values = {name: x.astype(formats.working_dtype) for name, x in values.items()}
-        stored = formats.encode(values, None, xla.whole_tile(param.shape), {})
+        stored = formats.encode(values, None, whole.whole_tile(param.shape), {})
         if formats.master:
             weight = param.astype(jnp.float32)
             exact = values.get(MASTER, weight)

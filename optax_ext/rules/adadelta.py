@@ -1,7 +1,6 @@
 """Adadelta, on which PyTorch, Paddle, MindSpore and Optax agree."""
 
 import dataclasses
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +9,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optax_ext._state import state_type
 from optax_ext._transformation import transformation
-from optax_ext.rules.base import Rule, Slot, average, root
+from optax_ext.rules.base import Arithmetic, Rule, Slot, average, root
 from pallas_kernels.task import Arrays, Scalars
 
 AdadeltaState = state_type("AdadeltaState", ("e_g", "e_x"), module=__name__)
@@ -21,7 +20,6 @@ class Adadelta(Rule):
     state_type = AdadeltaState
     decay_rates = ("rho",)
     offsets = ("eps",)
-    direction_reads_old_slots = True
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -32,11 +30,13 @@ class Adadelta(Rule):
         grad: jax.Array,
         slots: Arrays,
         scalars: Scalars,
-        square: Callable[[jax.Array], jax.Array],
+        ops: Arithmetic,
     ) -> tuple[jax.Array, Arrays]:
-        e_g = average(slots["e_g"], square(grad), scalars, "rho")
-        direction = grad * root(slots["e_x"] + scalars["eps"]) / root(e_g + scalars["eps"])
-        e_x = average(slots["e_x"], square(direction), scalars, "rho")
+        e_g = average(slots["e_g"], ops.square(grad), scalars, "rho")
+        direction = ops.divide(
+            grad * root(slots["e_x"] + scalars["eps"]), root(e_g + scalars["eps"])
+        )
+        e_x = average(slots["e_x"], ops.square(direction), scalars, "rho")
         return direction, {"e_g": e_g, "e_x": e_x}
 
 

@@ -1,7 +1,7 @@
 """Adam, with its AMSGrad and Nesterov variants, in the conventions of four frameworks."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import jax
@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_ext import _checks
 from optax_ext._state import state_type
 from optax_ext._transformation import transformation
-from optax_ext.rules.base import Rule, Slot, average, root
+from optax_ext.rules.base import Arithmetic, Rule, Slot, average, root
 from pallas_kernels.task import Arrays, Scalars
 
 AdamState = state_type("AdamState", ("mu", "nu", "nu_max"), module=__name__)
@@ -94,10 +94,10 @@ class Adam(Rule):
         grad: jax.Array,
         slots: Arrays,
         scalars: Scalars,
-        square: Callable[[jax.Array], jax.Array],
+        ops: Arithmetic,
     ) -> tuple[jax.Array, Arrays]:
         mu = average(slots["mu"], grad, scalars, "b1")
-        nu = average(slots["nu"], square(grad), scalars, "b2")
+        nu = average(slots["nu"], ops.square(grad), scalars, "b2")
         new = {"mu": mu, "nu": nu}
         if self._corrects_before_maximum:
             variance = new["nu_max"] = jnp.maximum(slots["nu_max"], nu * scalars["unbias_nu"])
@@ -108,7 +108,7 @@ class Adam(Rule):
         numerator = mu * scalars["mu_weight"]
         if self.nesterov:
             numerator += grad * scalars["grad_weight"]
-        return numerator / (root(variance + scalars["eps_root"]) + scalars["eps"]), new
+        return ops.divide(numerator, root(variance + scalars["eps_root"]) + scalars["eps"]), new
 
 
 def _log(hyper: Scalars, rate: str) -> jax.Array:

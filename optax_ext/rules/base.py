@@ -22,6 +22,15 @@ class Slot(NamedTuple):
     """A scalar that the rule adds to the slot wherever it reads it. Far less is negligible."""
 
 
+class Arithmetic(NamedTuple):
+    """Operations that depend on the leaf or on the backend."""
+
+    square: Callable[[jax.Array], jax.Array]
+    """For a complex leaf, this may be the squared magnitude."""
+    divide: Callable[[jax.Array, jax.Array], jax.Array]
+    """Quicker than `/`, for a divisor of moderate size, such as a root."""
+
+
 class Rule:
     """An update rule. Subclasses are frozen dataclasses of the options that change the code."""
 
@@ -34,8 +43,6 @@ class Rule:
     """For each slot that only some states have, the boolean option that adds it."""
     corrects_bias: ClassVar[bool] = False
     """Whether the direction depends on the number of updates."""
-    direction_reads_old_slots: ClassVar[bool] = False
-    """If so, the weight has to be written before the slots are."""
 
     @property
     def slots(self) -> tuple[Slot, ...]:
@@ -71,7 +78,7 @@ class Rule:
         grad: jax.Array,
         slots: Arrays,
         scalars: Scalars,
-        square: Callable[[jax.Array], jax.Array],
+        ops: Arithmetic,
     ) -> tuple[jax.Array, Arrays]:
         """The direction of ascent, and the new slots."""
         raise NotImplementedError

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 
-from pallas_kernels import gpu_memory
-from pallas_kernels.gpu_memory import WARPS
-from pallas_kernels.scalar_table import ScalarTable
+from pallas_kernels.backends.gpu import memory
+from pallas_kernels.backends.gpu.memory import WARPS
+from pallas_kernels.backends.scalar_table import ScalarTable
 from pallas_kernels.task import BLOCK, Arrays, Task
 
 _ROWS = 32
@@ -30,11 +30,11 @@ def update(
     height = task.size // width
     tall = min(_ROWS, height // WARPS * WARPS)
     down, across = height // tall, width // BLOCK
-    layout = gpu_memory.blocks_layout(vector=1)
+    layout = memory.blocks_layout(vector=1)
 
     results = task.result_dtypes(table.example())
     arrays = {name: x.reshape(height, -1) for name, x in task.operands.items()}
-    overwritten, read_only, fresh = gpu_memory.places(
+    overwritten, read_only, fresh = memory.places(
         arrays, results, (height, width), in_place=in_place
     )
 
@@ -42,29 +42,29 @@ def update(
         i: jax.Array, j: jax.Array, sources: Any, targets: Any, scalars: Arrays, enabled: Any
     ) -> None:
         top, left = jnp.minimum(i * tall, height - tall), jnp.minimum(j * BLOCK, width - BLOCK)
-        rows = top + gpu_memory.iota((tall, BLOCK), 0, layout)
-        columns = left + gpu_memory.iota((tall, BLOCK), 1, layout)
+        rows = top + memory.iota((tall, BLOCK), 0, layout)
+        columns = left + memory.iota((tall, BLOCK), 1, layout)
         own = (rows >= i * tall) & (columns >= j * BLOCK)
 
         def window(name: str, ref: Any) -> Any:
             return ref.at[pl.ds(top, tall), j if name in task.blocks else pl.ds(left, BLOCK)]
 
         def load(name: str, ref: Any) -> jax.Array:
-            return gpu_memory.load(
+            return memory.load(
                 window(name, ref), layout.reduce(1) if name in task.blocks else layout
             )
 
         old = {name: load(name, ref) for name, ref in sources.items()}
         flat = rows * width + columns
-        whole = gpu_memory.blocks_tile(tall, layout, lambda: gpu_memory.strided(task, flat))
+        whole = memory.blocks_tile(tall, layout, lambda: memory.strided(task, flat))
         tile = whole._replace(block_max=lambda x: whole.block_max(jnp.where(own, x, 0)))
         own_block = whole.block_max(own.astype(jnp.int32)) > 0
         new = task.body(old, scalars, tile)
-        new = new if in_place else gpu_memory.unless_skipped(enabled, new, old)
+        new = new if in_place else memory.unless_skipped(enabled, new, old)
         for name, ref in targets.items():
             keep = own_block if name in task.blocks else own
             present = old[name] if name in overwritten else load(name, ref)
-            gpu_memory.store(window(name, ref), gpu_memory.select(keep, new[name], present))
+            memory.store(window(name, ref), memory.select(keep, new[name], present))
 
     def kernel(program: jax.Array, words: Any, row: Any, inputs: Any, outputs: Any) -> None:
         scalars, enabled = table.read(words, row[0]), table.is_enabled(words)
@@ -79,7 +79,7 @@ def update(
                 refs = inputs | overwritten, outputs | overwritten
                 update_window(i + lax.div(n, wide), j + lax.rem(n, wide), *refs, scalars, enabled)
 
-    run = gpu_memory.launch(kernel, down * across, fresh, name="update_rows", interpret=interpret)
+    run = memory.launch(kernel, down * across, fresh, name="update_rows", interpret=interpret)
     written = run(table.words, row, read_only)
     written |= {name: jax.freeze(ref) for name, ref in overwritten.items()}
     return {name: x.reshape(*task.shape[:-1], -1) for name, x in written.items()}

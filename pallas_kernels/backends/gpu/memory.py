@@ -5,10 +5,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import llvm, vector
 
-from pallas_kernels import tiling
+from pallas_kernels.backends import tiling
 from pallas_kernels.derivatives import without_derivatives
 from pallas_kernels.task import BLOCK, Arrays, Task, Tile, wrap_int32
 
@@ -65,6 +68,15 @@ def strided(task: Task, flat: jax.Array) -> jax.Array:
     return sum((lax.div(flat, jnp.int32(period)) * wrap_int32(by) for period, by in jumps), flat)
 
 
+def flat_layout(vector: int) -> Any:
+    """Neighbouring threads take neighbouring vectors.
+
+    `WG_STRIDED` says the same, but falls back to 4-byte accesses once a launch has several arrays.
+    """
+    tiles = plgpu.Tiling(((THREADS * vector,), (THREADS // WARPS * vector,), (vector,)))
+    return plgpu.Layout.TILED(tiles, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
+
+
 def blocks_layout(vector: int) -> Any:
     """One block to a row and each row within a warp, so that its maximum needs only shuffles."""
     if vector == 1:
@@ -79,6 +91,29 @@ def blocks_tile(rows: int, layout: Any, index: Callable[[], jax.Array]) -> Tile:
         return plgpu.layout_cast(lax.broadcast_in_dim(x, (rows, BLOCK), (0,)), layout)
 
     return Tile(index, lambda x: x.max(axis=1), spread)
+
+
+def quick_division(layout: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
+    """What `/` computes, less the six instructions that rescale an extreme divisor."""
+
+    def reciprocal(x: Any) -> Any:
+        lanes = [vector.extract(x, [], [lane]) for lane in range(x.type.shape[0])]
+        asm = "rcp.approx.ftz.f32 $0, $1;"
+        return vector.from_elements(
+            x.type, [llvm.inline_asm(y.type, [y], asm, "=f,f") for y in lanes]
+        )
+
+    def divide(a: jax.Array, b: jax.Array) -> jax.Array:
+        kind = plgpu.ShapeDtypeStruct(b.shape, b.dtype, layout=layout)
+
+        @plgpu.inline_mgpu(arg_types=(layout,), return_type=kind)
+        def invert(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+            registers = np.frompyfunc(reciprocal, 1, 1)(x.registers)
+            return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
+
+        return a * invert(b)
+
+    return divide
 
 
 def launch(

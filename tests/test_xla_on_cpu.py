@@ -1,4 +1,4 @@
-"""Large leaves on CPU, whose loops are put in order, keep their values and need little memory."""
+"""The XLA fallback on CPU, whose loops are put in order, keeps its values and copies nothing."""
 
 import functools
 
@@ -8,8 +8,9 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ext
 from benchmarks.offline import abstract, lower, temporary_bytes_per_parameter
-from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
-from pallas_kernels import cpu, xla
+from benchmarks.storage import EIGHT_BYTES, TORCH_STORAGE
+from pallas_kernels.backends import cpu
+from pallas_kernels.backends.xla import ordering
 from tests.helpers import assert_same_up_to_ties, random_tree, repeat, train
 
 COPY_FREE = [
@@ -18,34 +19,31 @@ COPY_FREE = [
     (optax_ext.adamw, "float32", dict(skip_nonfinite=True)),
     (optax_ext.adadelta, "float32", {}),
 ]
-COMPACT = [(optax_ext.adamw, "bfloat16", storage) for storage in (EIGHT_BYTES, FIVE_BYTES)]
 
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
-
-
-def temporaries(tx, params):
-    return temporary_bytes_per_parameter(lower(optax_ext.step, tx, params).compile(), params)
+@pytest.fixture(autouse=True)
+def _without_the_kernel(on_cpu, monkeypatch):
+    monkeypatch.setattr(cpu, "obstacle", lambda target: "it is switched off")
+    jax.clear_caches()
 
 
 @pytest.mark.parametrize(("factory", "dtype", "options"), COPY_FREE)
 def test_the_step_copies_nothing(factory, dtype, options):
-    assert temporaries(factory(0.1, **options), abstract([(4096, 4096)], dtype, "cpu")) < 0.1
+    params = abstract([(4096, 4096)], dtype, "cpu")
+    compiled = lower(optax_ext.step, factory(0.1, **options), params).compile()
+    assert "pallas_kernels_" not in compiled.as_text()
+    assert temporary_bytes_per_parameter(compiled, params) < 0.1
 
 
-@pytest.mark.parametrize(("storage", "most"), [(EIGHT_BYTES, 1.6), (FIVE_BYTES, 2.6)], ids=str)
-def test_compact_leaves_share_their_temporaries(storage, most):
-    params = abstract([(1024, 1024)] * 8, "bfloat16", "cpu")
-    assert temporaries(optax_ext.adamw(0.1, **storage), params) < most
-
-
-@pytest.mark.parametrize(("factory", "dtype", "options"), COPY_FREE + COMPACT)
+@pytest.mark.parametrize(
+    ("factory", "dtype", "options"), [*COPY_FREE, (optax_ext.adamw, "bfloat16", EIGHT_BYTES)]
+)
 def test_the_order_changes_no_value(factory, dtype, options, route, monkeypatch):
-    shapes = dict.fromkeys("ab", (cpu.FEWEST_TO_ORDER // 256, 256))
+    shapes = dict.fromkeys("ab", (ordering.FEWEST_TO_ORDER // 256, 256))
     params, grads = (random_tree(shapes, dtype, seed) for seed in (0, 1))
     tx = factory(0.01, **options)
     ordered = repeat(tx, params, grads, 2, route)
-    monkeypatch.setattr(cpu, "run", xla.run)
+    monkeypatch.setattr(ordering, "FEWEST_TO_ORDER", 2**40)
     jax.clear_caches()
     assert_same_up_to_ties(ordered, repeat(tx, params, grads, 2, route))
 
@@ -53,7 +51,7 @@ def test_the_order_changes_no_value(factory, dtype, options, route, monkeypatch)
 @pytest.mark.parametrize("how", ["explicit", "shard_map"])
 def test_large_shards_are_ordered_too(how):
     mesh = jax.make_mesh((2,), ("x",), devices=jax.devices("cpu")[:2])
-    whole = random_tree(dict.fromkeys("ab", (cpu.FEWEST_TO_ORDER // 128, 256)), "bfloat16")
+    whole = random_tree(dict.fromkeys("ab", (ordering.FEWEST_TO_ORDER // 128, 256)), "bfloat16")
     tx = optax_ext.adamw(0.01, **EIGHT_BYTES)
 
     def step(params, **extra):

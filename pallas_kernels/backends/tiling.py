@@ -1,8 +1,10 @@
 """How arrays are cut into launches, programs and blocks. Plain Python."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
+
+from pallas_kernels.task import Task
 
 
 class Run(NamedTuple):
@@ -40,10 +42,28 @@ def cover(sizes: Sequence[int], tiles: Sequence[int]) -> list[Pass]:
     return passes
 
 
-def launches(sizes: Sequence[int], limit: int) -> list[list[int]]:
-    """Splits positions into groups of at most `limit`. Sorting makes many groups identical."""
-    order = sorted(range(len(sizes)), key=sizes.__getitem__)
-    return [order[start : start + limit] for start in range(0, len(order), limit)]
+def launches(tasks: Sequence[Task], most: Callable[[Task], int]) -> list[list[int]]:
+    """The positions of tasks of one kind, in groups of at most `most(task)`."""
+    kinds: dict[Hashable, dict[int, list[int]]] = {}
+    for position, task in enumerate(tasks):
+        kinds.setdefault(task.kind, {}).setdefault(task.size, []).append(position)
+    groups = []
+    for by_size in kinds.values():
+        alike = [by_size[size] for size in sorted(by_size)]
+        groups += _deal(alike, most(tasks[alike[0][0]]))
+    return groups
+
+
+def _deal(alike: Sequence[list[int]], limit: int) -> list[list[int]]:
+    """Deals equal shares of each list into groups, which can then share one compiled kernel."""
+    count = -(-sum(map(len, alike)) // limit)
+    dealt = [each[: len(each) // count * count] for each in alike]
+    rest = [position for each in alike for position in each[len(each) // count * count :]]
+    if len(rest) > limit:  # Too few are alike for this to be worth further launches.
+        dealt, rest = [], [position for each in alike for position in each]
+    groups = [[position for each in dealt for position in each[i::count]] for i in range(count)]
+    groups += [rest[start : start + limit] for start in range(0, len(rest), limit)]
+    return [group for group in groups if group]
 
 
 def round_up(size: int, multiple: int) -> int:

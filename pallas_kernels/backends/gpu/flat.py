@@ -4,10 +4,9 @@ Each program takes one tile of one array. It branches on the array only to load 
 the body is compiled once for each tile size rather than once for each array.
 """
 
-import collections
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -15,17 +14,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels import gpu_memory, gpu_rows, tiling
-from pallas_kernels.gpu_memory import THREADS
-from pallas_kernels.scalar_table import ScalarTable
-from pallas_kernels.task import BLOCK, Arrays, Scalars, Task, Tile
+from pallas_kernels.backends import tiling
+from pallas_kernels.backends.gpu import memory
+from pallas_kernels.backends.gpu.memory import THREADS
+from pallas_kernels.backends.scalar_table import ScalarTable
+from pallas_kernels.task import BLOCK, Arrays, Task, Tile
 
 _LOAD_BYTES = 16
 _LOADS_PER_THREAD = 2
 _LOADS_PER_THREAD_IN_A_SUM = 8  # A sum has one operand, so it needs more loads in flight.
-_MOST_TASKS = 32
+_MOST_TASKS = 40
 _MOST_POINTERS = 500  # CUDA gives a kernel 4096 bytes of arguments.
 
 
@@ -40,10 +39,10 @@ class _Cut:
     @property
     def layout(self) -> Any:
         if self.blockwise:
-            return gpu_memory.blocks_layout(self.vector)
+            return memory.blocks_layout(self.vector)
         if self.size == 1:
             return None
-        return plgpu.Layout.WG_STRIDED((self.size,), vec_size=self.vector)
+        return memory.flat_layout(self.vector)
 
     def window(self, ref: Any, start: jax.Array) -> Any:
         if self.blockwise:
@@ -53,29 +52,35 @@ class _Cut:
     def load(self, ref: Any, start: jax.Array) -> jax.Array:
         per_block = self.blockwise and len(ref.shape) == 1
         layout = self.layout.reduce(1) if per_block else self.layout
-        return gpu_memory.load(self.window(ref, start), layout)
+        return memory.load(self.window(ref, start), layout)
 
     def index(self, task: Task, start: jax.Array) -> jax.Array:
         local = start
         if self.blockwise:
             shape = (self.size // BLOCK, BLOCK)
-            local += gpu_memory.iota(shape, 0, self.layout) * BLOCK
-            local += gpu_memory.iota(shape, 1, self.layout)
+            local += memory.iota(shape, 0, self.layout) * BLOCK
+            local += memory.iota(shape, 1, self.layout)
         elif self.size > 1:
-            local += gpu_memory.iota((self.size,), 0, self.layout)
-        return gpu_memory.strided(task, local)
+            local += memory.iota((self.size,), 0, self.layout)
+        return memory.strided(task, local)
 
     def tile(self, index: jax.Array) -> Tile:
         if self.blockwise:
-            return gpu_memory.blocks_tile(self.size // BLOCK, self.layout, lambda: index)
+            return memory.blocks_tile(self.size // BLOCK, self.layout, lambda: index)
         return Tile(lambda: index)
 
 
+def _thread_share(task: Task, loads: int) -> tuple[int, int]:
+    """The elements that a thread takes, and how many of them are neighbours."""
+    itemsizes = [x.dtype.itemsize for x in task.elements.values()]
+    vector = _LOAD_BYTES // min(itemsizes)
+    return max(vector, loads * _LOAD_BYTES // max(itemsizes)), vector
+
+
 def _plan(tasks: Sequence[Task], loads: int) -> list[tuple[_Cut, tiling.Pass]]:
-    blockwise = bool(tasks[0].blocks)
-    vector = _LOAD_BYTES // max(x.dtype.itemsize for x in tasks[0].elements.values())
+    blockwise, (share, vector) = bool(tasks[0].blocks), _thread_share(tasks[0], loads)
     # Mosaic GPU has no masked access, so a ragged end takes one program for each element.
-    vectors = {THREADS * vector * loads: vector, THREADS: 1, 1: 1}
+    vectors = {THREADS * share: vector, THREADS: 1, 1: 1}
     passes = tiling.cover([task.size for task in tasks], list(vectors))
     return [(_Cut(each.tile, vectors[each.tile], blockwise), each) for each in passes]
 
@@ -118,13 +123,13 @@ def _for_each_cut(
 
 
 @functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
-def _update(
+def update(
     tasks: list[Task], table: ScalarTable, rows: jax.Array, *, in_place: bool, interpret: bool
 ) -> list[Arrays]:
     first, plan = tasks[0], _plan(tasks, _LOADS_PER_THREAD)
     results = first.result_dtypes(table.example())
     places = [
-        gpu_memory.places(_flatten(task), results, _flat_shape(task), in_place=in_place)
+        memory.places(_flatten(task), results, _flat_shape(task), in_place=in_place)
         for task in tasks
     ]
     overwritten, read_only, fresh = map(list, zip(*places, strict=True))
@@ -139,18 +144,21 @@ def _update(
                 return {k: cut.load(ref, start) for k, ref in refs.items()}, index, rows[member]
 
             values, index, row = _on_own_array(program, tiles, load)
-            new = first.body(values, table.read(words, row), cut.tile(index))
-            new = new if in_place else gpu_memory.unless_skipped(enabled, new, values)
+            tile = cut.tile(index)
+            if cut.vector > 1 and not interpret:
+                tile = tile._replace(divide=memory.quick_division(cut.layout))
+            new = first.body(values, table.read(words, row), tile)
+            new = new if in_place else memory.unless_skipped(enabled, new, values)
 
             def store(member: int, start: jax.Array) -> None:
                 for name, ref in (overwritten[member] | outputs[member]).items():
-                    gpu_memory.store(cut.window(ref, start), new[name])
+                    memory.store(cut.window(ref, start), new[name])
 
             _on_own_array(program, tiles, store)
 
         pl.when(enabled if in_place else True)(lambda: _for_each_cut(program, plan, work))
 
-    run = gpu_memory.launch(kernel, _programs(plan), fresh, name="update", interpret=interpret)
+    run = memory.launch(kernel, _programs(plan), fresh, name="update", interpret=interpret)
     written = run(table.words, rows, read_only)
     return [
         {
@@ -178,46 +186,22 @@ def _add_up(tasks: list[Task], sums: Arrays, first: jax.Array, *, interpret: boo
 
         _for_each_cut(program, plan, work)
 
-    run = gpu_memory.launch(kernel, _programs(plan), (), name="total", interpret=interpret)
+    run = memory.launch(kernel, _programs(plan), (), name="total", interpret=interpret)
     run(first, [_flatten(task) for task in tasks])
     return {name: jax.freeze(ref) for name, ref in refs.items()}
 
 
-def _groups(tasks: dict[int, Task]) -> Iterator[list[int]]:
-    """The keys of tasks that can share a launch."""
-    kinds = collections.defaultdict(list)
-    for key, task in tasks.items():
-        dtypes = frozenset((name, x.dtype) for name, x in task.operands.items())
-        kinds[task.body, dtypes, task.strides is None].append(key)
-    for (_, dtypes, _), keys in kinds.items():
-        # An array that is updated in place is both an argument and a result.
-        limit = min(_MOST_TASKS, _MOST_POINTERS // (2 * len(dtypes) + 1))
-        for group in tiling.launches([tasks[key].size for key in keys], limit):
-            yield [keys[position] for position in group]
-
-
-def run(
-    tasks: Sequence[Task], scalars: Scalars, *, in_place: bool, interpret: bool
-) -> list[Arrays]:
-    """Runs the tasks in as few launches as the kernel argument limit allows."""
-    table, mode = ScalarTable.pack(scalars), {"in_place": in_place, "interpret": interpret}
-    results, flat = {}, {}
-    for position, task in enumerate(tasks):
-        if task.blocks and not task.has_flat_blocks:
-            row = np.array([task.row], np.int32)
-            results[position] = gpu_rows.update(task.anonymous(), table, row, **mode)
-        else:
-            flat[position] = task
-    for group in _groups(flat):
-        rows = np.array([tasks[position].row for position in group], np.int32)
-        members = [tasks[position].anonymous() for position in group]
-        results.update(zip(group, _update(members, table, rows, **mode), strict=True))
-    return [results[position] for position in range(len(tasks))]
+def launches(tasks: Sequence[Task]) -> list[list[int]]:
+    """The positions of the tasks that share each launch."""
+    # An array that is updated in place is both an argument and a result.
+    return tiling.launches(
+        tasks, lambda task: min(_MOST_TASKS, _MOST_POINTERS // (2 * len(task.operands) + 1))
+    )
 
 
 def total(tasks: Sequence[Task], *, interpret: bool) -> Arrays:
     """The sum of each result over all elements of all tasks."""
-    groups = [[tasks[position] for position in group] for group in _groups(dict(enumerate(tasks)))]
+    groups = [[tasks[position] for position in group] for group in launches(tasks)]
     starts = np.cumsum(
         [0, *(_programs(_plan(group, _LOADS_PER_THREAD_IN_A_SUM)) for group in groups)]
     )

@@ -1,6 +1,4 @@
-"""Runs a body as plain array operations, which XLA fuses, vectorises and partitions."""
-
-from collections.abc import Sequence
+"""Runs a body on whole arrays."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +11,6 @@ from pallas_kernels.task import (
     Task,
     Tile,
     blocks_shape,
-    of_row,
     strided_index,
 )
 
@@ -33,10 +30,10 @@ def whole_tile(shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -
     return Tile(lambda: strided_index(shape, strides or ()), block_max, spread)
 
 
-def evaluate(task: Task, scalars: Scalars, tile: Tile | None = None) -> Arrays:
-    """The task's results, given its own scalars."""
+def evaluate(task: Task, scalars: Scalars) -> Arrays:
+    """The task's results, given the scalars of its own row."""
     operands = task.operands
-    results = task.body(operands, scalars, tile or whole_tile(task.shape, task.strides))
+    results = task.body(operands, scalars, whole_tile(task.shape, task.strides))
     if ENABLED not in scalars:
         return results
     enabled = scalars[ENABLED]
@@ -44,17 +41,3 @@ def evaluate(task: Task, scalars: Scalars, tile: Tile | None = None) -> Arrays:
         name: jnp.where(enabled, new, operands[name]) if name in operands else new
         for name, new in results.items()
     }
-
-
-run_one = jax.jit(evaluate)
-"""Equal tasks share one trace."""
-
-
-def run(tasks: Sequence[Task], scalars: Scalars) -> list[Arrays]:
-    return [run_one(task.anonymous(), of_row(scalars, task.row)) for task in tasks]
-
-
-@jax.jit
-def total(task: Task) -> Arrays:
-    """The sum of each result over the task's elements."""
-    return jax.tree.map(jnp.sum, evaluate(task, {}))

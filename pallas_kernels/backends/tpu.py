@@ -13,8 +13,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.layout import Layout
 from jax.experimental.pallas import tpu as pltpu
 
-from pallas_kernels import tiling
-from pallas_kernels.scalar_table import ScalarTable
+from pallas_kernels.backends import limits, tiling, xla
+from pallas_kernels.backends.scalar_table import ScalarTable
+from pallas_kernels.target import Target
 from pallas_kernels.task import BLOCK, Arrays, Scalars, Task, Tile, strided_index, wrap_int32
 
 _LANES = 128
@@ -179,9 +180,34 @@ def _update(
     return {name: x.reshape(x.shape[len(padding) :]) for name, x in restored.items()}
 
 
-def run(
-    tasks: Sequence[Task], scalars: Scalars, device: Any, *, in_place: bool, interpret: bool
-) -> list[Arrays]:
+def obstacle(target: Target) -> str | None:
+    return limits.other_platform(target, "tpu")
+
+
+def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
+    if reason := limits.beyond_32_bits(task):
+        return reason
+    if any(x.dtype == jnp.float16 for x in task.elements.values()):
+        return "TPU kernels cannot load float16"
+    order, *others = axis_orders(task, _chip(target))
+    if others:
+        return "the TPU stores its arrays in different layouts"
+    if task.blocks and len(task.shape) - 1 not in order[-2:]:
+        return "the TPU stores the elements of a block far apart"
+    return None
+
+
+def drawback(task: Task, target: Target) -> str | None:
+    if len(task.shape) < 2:
+        return "a TPU kernel would need it copied into two dimensions"
+    return limits.lost_fusion(task)
+
+
+def _chip(target: Target) -> Any:
+    return None if target.interpret else target.device
+
+
+def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
     """Runs each task as one kernel call."""
     table = ScalarTable.pack(scalars)
     with jax.enable_x64(False):  # Mosaic has no 64-bit types, not even for a constant.
@@ -190,10 +216,14 @@ def run(
                 task.anonymous(),
                 table,
                 np.array([task.row], np.int32),
-                order=min(axis_orders(task, device)),
-                vmem_bytes=_vmem_bytes(device),
-                in_place=in_place,
-                interpret=interpret,
+                order=min(axis_orders(task, _chip(target))),
+                vmem_bytes=_vmem_bytes(_chip(target)),
+                in_place=target.in_place,
+                interpret=target.interpret,
             )
             for task in tasks
         ]
+
+
+sums = xla.sums
+"""XLA already reads each array once, and launches cost little on a TPU."""

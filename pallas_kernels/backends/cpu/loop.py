@@ -1,0 +1,216 @@
+"""The generated function that runs a body over one chunk of one task.
+
+The short tile at the end of a line is copied to the stack and back. So the body exists once, and
+no load or store ever reaches past the end of an array.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+
+from llvmlite import ir
+
+from pallas_kernels.backends.cpu import ffi, instructions
+from pallas_kernels.backends.cpu.builder import BIT, I8, I32, I64, POINTER, VOID, Builder, Variable
+from pallas_kernels.backends.cpu.geometry import CHUNK, Geometry
+from pallas_kernels.backends.cpu.instructions import F64, TYPES
+from pallas_kernels.backends.cpu.trace import TILE, Array, Scalar, Signature
+from pallas_kernels.task import BLOCK, ENABLED
+
+_PREFETCH_BYTES = 4096
+_CACHE_LINE = 64
+
+
+def buffer_data(code: Builder, buffers: ir.Value, position: ir.Value) -> ir.Value:
+    """The memory of one of XLA's arguments or results."""
+    buffer = code.load(code.offset(buffers, position, 8), typ=POINTER)
+    return code.read(buffer, ffi.Buffer, "data")
+
+
+def _vector_type(signature: Signature, array: Array) -> ir.Type:
+    return ir.VectorType(TYPES[array.dtype.name], signature.lanes(array))
+
+
+def _tile_bytes(signature: Signature, array: Array) -> int:
+    return signature.lanes(array) * array.dtype.itemsize
+
+
+def _tiles_function(module: ir.Module, signature: Signature) -> ir.Function:
+    """Takes a number of tiles, how many lanes of each count, the first index, and then the
+    scalars and a pointer for each operand and each result."""
+    operands, results = signature.operands, signature.results
+    scalar_types = [TYPES[x.dtype.name] for x in signature.scalars]
+    pointer_types = [POINTER] * (len(operands) + len(results))
+    code = Builder(module, "tiles", VOID, [I64, I32, I32, *scalar_types, *pointer_types])
+    code.function.linkage = "internal"
+    code.function.attributes.add("noinline")
+    tiles, valid, first_index, *rest = code.function.args
+    scalars, pointers = (
+        [code.splat(x, 1) for x in rest[: len(scalar_types)]],
+        rest[len(scalar_types) :],
+    )
+    lanes = ir.VectorType(I32, TILE)(list(range(TILE)))
+    counts = code.less(lanes, code.splat(valid, TILE))
+
+    with code.count(I64(0), tiles) as number:
+        values = []
+        for array, pointer in zip(operands, pointers, strict=False):
+            size = _tile_bytes(signature, array)
+            address = code.offset(pointer, number, size)
+            values.append(code.load(address, align=1, typ=_vector_type(signature, array)))
+            for line in range(0, 0 if array.per_block else size, _CACHE_LINE):
+                ahead = code.offset(address, I64(_PREFETCH_BYTES + line))
+                code.call_named("llvm.prefetch.p0", VOID, ahead, I32(0), I32(3), I32(1))
+        start = code.add(first_index, code.mul(code.trunc(number, I32), I32(TILE)))
+        index = code.add(code.splat(start, TILE), lanes)
+        new = instructions.emit(code, signature.jaxpr, [*values, *scalars, index, counts])
+        for array, pointer, x in zip(results, pointers[len(operands) :], new, strict=True):
+            if signature.adds_up:
+                x = code.fadd(code.load(pointer, typ=x.type), code.select(counts, x, x.type(None)))
+                code.store(x, pointer)
+            else:
+                code.store(x, code.offset(pointer, number, _tile_bytes(signature, array)), align=1)
+    code.ret_void()
+    return code.function
+
+
+@dataclasses.dataclass(frozen=True)
+class _Stretch:
+    """Consecutive elements of one line, and where each operand and each result holds them."""
+
+    size: ir.Value
+    first_index: ir.Value
+    pointers: Sequence[ir.Value]
+
+
+class _ChunkFunction:
+    """Takes XLA's arguments and results, a task's position and geometry, the number of a chunk
+    within that task, and where to put the chunk's sums."""
+
+    def __init__(self, module: ir.Module, signature: Signature) -> None:
+        self.signature, self.tiles = signature, _tiles_function(module, signature)
+        self.arrays = signature.operands + signature.results
+        self.code = code = Builder(
+            module, "chunk", VOID, [POINTER, POINTER, I64, POINTER, I64, POINTER]
+        )
+        code.function.linkage = "internal"
+        self.args, self.rets, self.member, self.entry, number, sums = code.function.args
+        self.scalars = {x.name: self._scalar(i, x) for i, x in enumerate(signature.scalars)}
+        self.spare = [code.stack(_tile_bytes(signature, array)) for array in self.arrays]
+        self._walk(number)
+        if signature.adds_up:
+            self._store_sums(sums)
+        code.ret_void()
+
+    def _geometry(self, field: str) -> ir.Value:
+        return self.code.read(self.entry, Geometry, field)
+
+    def _scalar(self, position: int, scalar: Scalar) -> ir.Value:
+        code, kind = self.code, TYPES[scalar.dtype.name]
+        row = self._geometry("row") if scalar.per_row else I64(0)
+        data = buffer_data(code, self.args, I64(1 + position))
+        address = code.offset(data, row, scalar.dtype.itemsize)
+        if kind == BIT:
+            return code.icmp_unsigned("!=", code.load(address, typ=I8), I8(0))
+        return code.load(address, typ=kind)
+
+    def _pointers(self, element: ir.Value, block: ir.Value) -> list[ir.Value]:
+        """Where each operand and each result holds this element. Sums gather on the stack."""
+        code, signature = self.code, self.signature
+
+        def within(buffers: ir.Value, first: int, arrays: Sequence[Array]) -> list[ir.Value]:
+            own = code.mul(self.member, I64(len(arrays)))
+            return [
+                code.offset(
+                    buffer_data(code, buffers, code.add(own, I64(first + position))),
+                    block if array.per_block else element,
+                    array.dtype.itemsize,
+                )
+                for position, array in enumerate(arrays)
+            ]
+
+        inputs = within(self.args, 1 + len(signature.scalars), signature.operands)
+        if signature.adds_up:
+            return inputs + self.spare[len(inputs) :]
+        return inputs + within(self.rets, 0, signature.results)
+
+    def _index(self, element: ir.Value) -> ir.Value:
+        """The position in the whole array of an element of a shard."""
+        code, index = self.code, Variable(self.code, element)
+        table = buffer_data(code, self.args, I64(0))
+        with code.count(self._geometry("first_jump"), self._geometry("end_jump"), 2) as word:
+            period, jump = (
+                code.load(code.offset(table, code.add(word, I64(i)), 8), typ=I64) for i in (0, 1)
+            )
+            index.add(code.mul(code.udiv(element, period), jump))
+        return code.trunc(index.get(), I32)
+
+    def _stretch(self, line: ir.Value, column: ir.Value, size: ir.Value) -> _Stretch:
+        code, width = self.code, self._geometry("width")
+        element = code.add(code.mul(line, width), column)
+        block = code.add(code.mul(line, code.ceil_div(width, BLOCK)), code.udiv(column, I64(BLOCK)))
+        return _Stretch(size, self._index(element), self._pointers(element, block))
+
+    def _walk(self, number: ir.Value) -> None:
+        """Goes through the chunk's tiles, line by line."""
+        code, width = self.code, self._geometry("width")
+        per_chunk, per_line = I64(CHUNK // TILE), code.ceil_div(width, TILE)
+        at = Variable(code, code.mul(number, per_chunk))
+        end = code.intrinsic("smin", code.add(at.get(), per_chunk), self._geometry("tiles"))
+        with code.repeat(lambda: code.less(at.get(), end)):
+            line = code.udiv(at.get(), per_line)
+            column = code.mul(code.urem(at.get(), per_line), I64(TILE))
+            left = code.mul(code.sub(end, at.get()), I64(TILE))
+            size = code.intrinsic("smin", left, code.sub(width, column))
+            at.add(code.ceil_div(size, TILE))
+            with code.if_else(self.scalars.get(ENABLED, BIT(1))) as (enabled, skipped):
+                with enabled:
+                    short = code.urem(size, I64(TILE))
+                    whole = code.sub(size, short)
+                    self._run_whole(self._stretch(line, column, whole))
+                    with code.if_then(code.less(I64(0), short)):
+                        self._run_short(self._stretch(line, code.add(column, whole), short))
+                with skipped:
+                    self._keep(self._stretch(line, column, size))
+
+    def _bytes(self, array: Array, size: ir.Value) -> ir.Value:
+        items = self.code.ceil_div(size, BLOCK) if array.per_block else size
+        return self.code.mul(items, I64(array.dtype.itemsize))
+
+    def _run_whole(self, stretch: _Stretch) -> None:
+        code = self.code
+        head = code.udiv(stretch.size, I64(TILE)), I32(TILE), stretch.first_index
+        code.call(self.tiles, [*head, *self.scalars.values(), *stretch.pointers])
+
+    def _run_short(self, stretch: _Stretch) -> None:
+        code, inputs = self.code, len(self.signature.operands)
+        places = list(zip(self.arrays, stretch.pointers, self.spare, strict=True))
+        for array, pointer, spare in places[:inputs]:
+            code.copy(spare, pointer, self._bytes(array, stretch.size))
+        head = I64(1), code.trunc(stretch.size, I32), stretch.first_index
+        code.call(self.tiles, [*head, *self.scalars.values(), *self.spare])
+        if not self.signature.adds_up:
+            for array, pointer, spare in places[inputs:]:
+                code.copy(pointer, spare, self._bytes(array, stretch.size))
+
+    def _keep(self, stretch: _Stretch) -> None:
+        """Carries the old values over to results that are not in place."""
+        code, operands = self.code, self.signature.operands
+        for operand, result in self.signature.overwritten:
+            old, new = stretch.pointers[operand], stretch.pointers[len(operands) + result]
+            with code.if_then(code.icmp_unsigned("!=", old, new)):
+                code.copy(new, old, self._bytes(operands[operand], stretch.size))
+
+    def _store_sums(self, sums: ir.Value) -> None:
+        code, signature = self.code, self.signature
+        for position, array in enumerate(signature.results):
+            lanes, total = self.spare[len(signature.operands) + position], Variable(code, F64(0))
+            with code.count(I64(0), I64(TILE)) as lane:
+                x = code.load(
+                    code.offset(lanes, lane, array.dtype.itemsize), typ=TYPES[array.dtype.name]
+                )
+                total.set(code.fadd(total.get(), code.fpext(x, F64)))
+            code.store(total.get(), code.offset(sums, I64(position), 8))
+
+
+def chunk_function(module: ir.Module, signature: Signature) -> ir.Function:
+    return _ChunkFunction(module, signature).code.function

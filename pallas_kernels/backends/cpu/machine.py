@@ -1,0 +1,78 @@
+"""Compiles a handler to machine code, and registers it with XLA."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from typing import NamedTuple
+
+import jax
+from llvmlite import binding as llvm
+
+from pallas_kernels.backends.cpu import handler
+from pallas_kernels.backends.cpu.trace import Signature
+
+# Without these, LLVM would call libraries that JAX lacks.
+_NEEDED_FEATURES = ("avx2", "fma", "f16c")
+_registering = threading.Lock()
+
+llvm.initialize_all_targets()
+llvm.initialize_all_asmprinters()
+
+
+class Processor(NamedTuple):
+    """In LLVM's terms."""
+
+    triple: str
+    name: str
+    features: str = ""
+
+
+def host() -> Processor:
+    features = llvm.get_host_cpu_features().flatten()
+    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def missing_features() -> list[str]:
+    present = llvm.get_host_cpu_features()
+    return [feature for feature in _NEEDED_FEATURES if not present.get(feature)]
+
+
+def optimise(source: str, processor: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:
+    machine = llvm.Target.from_triple(processor.triple).create_target_machine(
+        processor.name, processor.features, opt=2, jit=True
+    )
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.triple, module.data_layout = processor.triple, str(machine.target_data)
+    module.verify()
+    # The code is vectorised and unrolled already.
+    options = llvm.create_pipeline_tuning_options(speed_level=1)
+    options.loop_vectorization = options.loop_unrolling = False
+    passes = llvm.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return module, machine
+
+
+@functools.cache
+def _register(source: str, processor: Processor) -> str:
+    engine = llvm.create_mcjit_compiler(*optimise(source, processor))
+    engine.finalize_object()
+    address = engine.get_function_address(handler.NAME)
+    engine.detach()  # XLA never forgets a handler, so its code must last as long as the process.
+    # A name that depends only on the code lets another process run a cached executable.
+    name = "pallas_kernels_" + hashlib.sha256(f"{processor}{source}".encode()).hexdigest()[:32]
+    function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(function), platform="cpu")
+    return name
+
+
+@functools.lru_cache(maxsize=256)
+def _source(signature: Signature) -> str:
+    return str(handler.build(signature))
+
+
+def register(signature: Signature) -> str:
+    """The name under which XLA can call the kernel of this signature."""
+    source = _source(signature)
+    with _registering:  # XLA refuses a second handler of the same name.
+        return _register(source, host())

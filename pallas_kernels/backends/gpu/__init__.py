@@ -1,0 +1,64 @@
+"""Mosaic GPU kernels."""
+
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+
+from pallas_kernels.backends import limits
+from pallas_kernels.backends.gpu import flat, ragged
+from pallas_kernels.backends.gpu.memory import WARPS
+from pallas_kernels.backends.scalar_table import ScalarTable
+from pallas_kernels.target import Target
+from pallas_kernels.task import BLOCK, Arrays, Scalars, Task
+
+_GENERATIONS = (9, 10)  # Hopper and data-centre Blackwell.
+
+
+def obstacle(target: Target) -> str | None:
+    if jax.__version_info__ < (0, 11, 2):
+        return f"the GPU kernel needs JAX 0.11.2 or newer, not {jax.__version__}"
+    if target.platform != "cuda" or target.interpret or target.device is None:
+        return limits.other_platform(target, "cuda")
+    capability = target.device.compute_capability
+    if int(capability.split(".")[0]) not in _GENERATIONS:
+        return f"the GPU kernel needs compute capability 9 or 10, not {capability}"
+    return None
+
+
+def _is_ragged(task: Task) -> bool:
+    """Whether the task's blocks fail to line up with its flat memory, a block to each warp."""
+    return bool(task.blocks and (task.shape[-1] % BLOCK or task.size % (WARPS * BLOCK)))
+
+
+def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
+    if _is_ragged(task) and (task.shape[-1] < BLOCK or task.size // task.shape[-1] < WARPS):
+        return f"ragged blocks need at least {WARPS} rows and {BLOCK} columns"
+    return limits.beyond_32_bits(task)
+
+
+def drawback(task: Task, target: Target) -> str | None:
+    return limits.lost_fusion(task)
+
+
+def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
+    """Runs the tasks in as few launches as the limit on a kernel's arguments allows."""
+    table = ScalarTable.pack(scalars)
+    mode = {"in_place": target.in_place, "interpret": target.interpret}
+    results, aligned = {}, []
+    for position, task in enumerate(tasks):
+        if _is_ragged(task):
+            row = np.array([task.row], np.int32)
+            results[position] = ragged.update(task.anonymous(), table, row, **mode)
+        else:
+            aligned.append(position)
+    for launch in flat.launches([tasks[position] for position in aligned]):
+        positions = [aligned[member] for member in launch]
+        rows = np.array([tasks[position].row for position in positions], np.int32)
+        members = [tasks[position].anonymous() for position in positions]
+        results.update(zip(positions, flat.update(members, table, rows, **mode), strict=True))
+    return [results[position] for position in range(len(tasks))]
+
+
+def sums(tasks: Sequence[Task], target: Target) -> list[Arrays]:
+    return [flat.total(tasks, interpret=target.interpret)]

@@ -1,0 +1,51 @@
+"""Runs a body as plain array operations, which XLA fuses, vectorises and partitions."""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels.backends.xla import ordering
+from pallas_kernels.backends.xla.whole import evaluate
+from pallas_kernels.target import Target
+from pallas_kernels.task import Arrays, Scalars, Task, add, of_row
+
+_evaluate = jax.jit(evaluate)  # Equal tasks share one trace.
+
+
+@jax.jit
+def _add_up(task: Task) -> Arrays:
+    return jax.tree.map(jnp.sum, evaluate(task, {}))
+
+
+def obstacle(target: Target) -> None:
+    """XLA runs everywhere."""
+
+
+def objection(task: Task, scalars: Scalars, target: Target) -> None:
+    """XLA takes every task."""
+
+
+def drawback(task: Task, target: Target) -> None:
+    """XLA is what the kernels are measured against."""
+
+
+def _steers(target: Target) -> bool:
+    """Steering reads single elements, for which the devices of a mesh would have to talk."""
+    return target.platform == "cpu" and not target.partitioned
+
+
+def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
+    def run_one(task: Task) -> Arrays:
+        is_large = isinstance(task.size, int) and task.size >= ordering.FEWEST_TO_ORDER
+        how = ordering.evaluate_in_order if is_large and _steers(target) else _evaluate
+        return how(task.anonymous(), of_row(scalars, task.row))
+
+    return [run_one(task) for task in tasks]
+
+
+def sums(tasks: Sequence[Task], target: Target) -> list[Arrays]:
+    terms = [_add_up(task) for task in tasks]
+    if target.platform == "cpu":  # Or each leaf's loop would add up all leaves' terms again.
+        return [jax.tree.map(ordering.computed_once, add(terms))]
+    return terms

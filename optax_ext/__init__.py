@@ -1,10 +1,9 @@
 """Fused Adam, AdamW, AMSGrad and Adadelta as Optax gradient transformations."""
 
-from optax_ext._explain import explain
-from optax_ext._rows import RowGrad
-from optax_ext._step import step
-from optax_ext.rules.adadelta import adadelta, scale_by_adadelta
-from optax_ext.rules.adam import adam, adamw, scale_by_adam
+from optax_ext._frontend.row_grad import RowGrad
+from optax_ext._step.explain import explain
+from optax_ext._step.step import step
+from optax_ext.aliases import adadelta, adam, adamw, scale_by_adadelta, scale_by_adam
 
 __all__ = [
     "RowGrad",

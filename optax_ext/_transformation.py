@@ -1,166 +1,110 @@
-"""Turns a rule and a factory's arguments into an Optax transformation."""
+"""Turns a rule and its options into the `init` and `update` of an Optax transformation."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import dataclasses
+from collections.abc import Mapping
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext import _checks, _listener, _operands, _options, _state
-from optax_ext._advance import Counters, advance
-from optax_ext._leaf import Leaf
-from optax_ext._listener import Move
-from optax_ext._storage import MASTER
-from optax_ext._trees import GRADIENT_REMEDY, Tree, resolved, type_of
+from optax_ext._frontend import checks
+from optax_ext._frontend.checks import Number
+from optax_ext._frontend.descent import Descent
+from optax_ext._frontend.options import Guards, Options, Switches, checked_hyperparameters
+from optax_ext._frontend.plan import needs_params, plan_leaf, warn_of_underflow
+from optax_ext._frontend.state import check_kind, pack, unpack
+from optax_ext._frontend.trees import GRADIENT_REMEDY, PyTree, Tree
+from optax_ext._step.listener import NOBODY, Call, Move, Part, Work, current, listening
+from optax_ext._step.parts import is_mapped_with_masters
+from optax_ext._update.advance import Mode, advance
+from optax_ext._update.fresh import fresh, fresh_tags
+from optax_ext.formats.storage import Storage
+from optax_ext.formats.weight import MASTER
+from optax_ext.rules.base import Rule, State
+from pallas_kernels.dispatch import Request
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
 class Optimizer:
-    """The `init` and `update` of one transformation."""
+    options: Options
+    hyper: dict[str, Number]
+    descent: Descent | None
+    guards: Guards
+    seed: np.uint32 | jax.Array
 
-    def __init__(
-        self, rule_type: Any, arguments: Mapping[str, Any], decoupled: bool, mask_name: str
-    ) -> None:
-        self.options = _options.read_options(rule_type, arguments, decoupled=decoupled)
-        self.hyper = _options.read_rule_hyperparameters(self.options.rule, arguments)
-        self._inputs = _options.read_step_hyperparameters(arguments)
-        self._mask_name, self._mask = mask_name, arguments.get(mask_name)
-        self._lr_scale = arguments.get("lr_scale")
-        self._masters_seen: set[bool] = set()
-
-    def init(self, params: Any) -> Any:
+    def init(self, params: PyTree) -> State:
         tree = Tree.of(params)
-        fresh = _state.fresh(self.options, tree)
-        with_master = any(MASTER in stored for stored in fresh.stored)
-        if tree.leaves:
-            self._masters_seen.add(with_master)
-        elif tree.structure.num_nodes == 1 and self.options.storage.master_weights:
-            # optax.tree.map_params finds the parameter-shaped fields by passing an empty node.
-            # Whether `master` is one depends on the dtypes of the real parameters.
-            with_master = self._masters_seen != {False}
-        tags = {
-            tag: jnp.ones_like(fresh.count, jnp.int8) for tag in sorted(self.options.tags)
-        } or None
-        state = _state.pack(self.options, tree, fresh, tags, with_master=with_master)
-        _listener.current.get().initialised(self, params, state)
+        with listening(NOBODY):
+            new = fresh(self.options, tree)
+        has_master = any(MASTER in leaf.stored for leaf in new.leaves)
+        if not tree.leaves and self.options.storage.master_weights:
+            has_master = is_mapped_with_masters(self, params)
+        tags = fresh_tags(self.options.tags, new.skipped)
+        state = pack(self.options, tree, new, tags, has_master=has_master)
+        current.get().initialised(Part(self, params, state))
         return state
 
     def update(
-        self,
-        updates: Any,
-        state: Any,
-        params: Any = None,
-        *,
-        grad_scale: Any = None,
-        skip_update: Any = None,
-        found_inf: Any = None,
-        **ignored: Any,
-    ) -> tuple[Any, Any]:
-        listener, options = _listener.current.get(), self.options
-        has_rate = "learning_rate" in self._inputs
-        fused = listener.wants_params() and has_rate and params is not None
-        if params is None and "weight_decay" in self._inputs:
-            raise _operands.needs_params("weight_decay")
-
-        _state.check_kind(options, state)
+        self, updates: PyTree, state: State, params: PyTree = None, **extra: object
+    ) -> tuple[PyTree, State]:
+        listener, options, descent = current.get(), self.options, self.descent
+        if params is None and descent and descent.weight_decay is not None:
+            raise needs_params("weight_decay")
+        check_kind(options, state)
         tree = Tree.of(getattr(state, options.rule.slots[0].name) if params is None else params)
-        paths = tree.paths
         grads = tree.leaves_of(updates, "The gradient tree", GRADIENT_REMEDY)
         weights = [None] * len(grads) if params is None else tree.leaves
-        old = _state.unpack(options, tree, state)
-        paired = [
-            _operands.pair(
-                options,
-                i,
-                path,
-                grads[i],
-                weights[i],
-                old.stored[i],
-                listener.sharding(path),
-                has_rate=has_rate,
-            )
-            for i, path in enumerate(paths)
+        old, has_rate = unpack(options, tree, state), descent is not None
+        leaves = enumerate(zip(tree.paths, grads, weights, old.leaves, strict=True))
+        planned = [
+            plan_leaf(options, i, *leaf, listener.sharding(leaf[0]), has_rate=has_rate)
+            for i, leaf in leaves
         ]
-        leaves = [leaf for leaf in paired if leaf]
+        plans = [plan for plan in planned if plan]
+        positions, guards = [plan.position for plan in plans], self.guards.for_call(extra)
 
-        inputs = self._step_inputs(state.count, tree, updates if params is None else params, leaves)
-        if grad_scale is not None:
-            inputs["grad_scale"] = _checks.positive("grad_scale", _checks.single(grad_scale))
-        flags = {"skip_update": skip_update, "found_inf": found_inf}
-        skips = [
-            _checks.scalar(name, _checks.single(x)) for name, x in flags.items() if x is not None
-        ]
-        own = [old.counters[leaf.position] for leaf in leaves]
-        counters = Counters(old.count, old.skipped, old.tallies, own)
-        results, counters, scalars = advance(
-            options, leaves, counters, self.hyper, inputs, skips, fused=fused
+        writes_params = listener.wants_params() and has_rate and params is not None
+        mode = Mode(options, has_rate, bool(descent and descent.decoupled), writes_params)
+        rates = descent and descent.at(
+            state.count, tree, updates if params is None else params, positions
         )
+        with listening(NOBODY):
+            new = advance(mode, plans, old.clock, old.skipped, self.hyper, rates, guards, self.seed)
 
-        new = _state.Unpacked(
-            counters.count, counters.skipped, counters.tallies, old.stored, old.counters
-        )
-        moves = [
-            Move(path, weight, None if leaf else _no_update(weight, grad), weight, None)
-            for path, weight, grad, leaf in zip(paths, weights, grads, paired, strict=True)
-        ]
-        for leaf, result, counter in zip(leaves, results, counters.own, strict=True):
-            i = leaf.position
-            moves[i] = Move(
-                paths[i], weights[i], result.pop("update"), result.pop("param", None), leaf, scalars
-            )
-            new.stored[i], new.counters[i] = result, counter
-        listener.updated(self, moves)
-        new_state = _state.pack(
-            options, tree, new, state.tags, with_master=state.master is not None
-        )
-        return tree.build(move.update for move in moves), new_state
+        states, moves = list(old.leaves), {}
+        for plan, own, *moved in zip(plans, new.state.leaves, new.updates, new.params, strict=True):
+            path = tree.paths[plan.position]
+            states[plan.position], moves[plan.position] = own, Move(path, plan.param, *moved)
+            if not writes_params:
+                warn_of_underflow(plan.update_dtype, plan.formats.weight.dtype, path)
 
-    def _step_inputs(
-        self, count: Any, tree: Tree, params: Any, leaves: Sequence[Leaf]
-    ) -> dict[str, Any]:
-        """This step's rate and decay, with each leaf's factors on them."""
-        inputs = {
-            name: _checks.scalar(f"The value of the {name} schedule", x(count))
-            if callable(x)
-            else x
-            for name, x in self._inputs.items()
-        }
-        paths = tree.paths
-        for key, name, option in (
-            ("mask", self._mask_name, self._mask),
-            ("lr_scale", "lr_scale", self._lr_scale),
-        ):
-            if option is None:
-                continue
-            remedy = "Pass a prefix of the parameters' tree, or a function that returns one."
-            values = tree.spread(resolved(option, params), name, remedy)
-            factors = [
-                _checks.non_negative(f"{name} at {paths[leaf.position]}", values[leaf.position])
-                for leaf in leaves
+        def work() -> list[Work]:
+            sizes = (sum(x.nbytes for x in plan.state.stored.values()) for plan in plans)
+            return [
+                Work(tree.paths[plan.position], size, mode.job(plan), new.scalars, options.request)
+                for plan, size in zip(plans, sizes, strict=True)
             ]
-            on_host = not any(isinstance(x, jax.Array) for x in factors)
-            inputs[key] = np.array(factors, float) if on_host else factors
-        return inputs
 
-
-def _no_update(param: Any, grad: Any) -> Any:
-    """What `optax.apply_updates` adds to a parameter without changing a bit of it."""
-    like = grad if param is None else param
-    kind = type_of(like)
-    if kind is None or jnp.issubdtype(kind.dtype, jax.dtypes.extended):
-        return None
-    zeros = jnp.zeros_like(like)
-    return -zeros if jnp.issubdtype(kind.dtype, jnp.inexact) else zeros
+        idle = zip(tree.paths, weights, grads, strict=True)
+        every_move = [moves.get(i) or Move.idle(*leaf) for i, leaf in enumerate(idle)]
+        call = listener.updated(Call(every_move, guards, work, has_rate))
+        result = new.state._replace(leaves=states)
+        state = pack(options, tree, result, state.tags, has_master=state.master is not None)
+        return tree.build(move.update for move in call.moves), state
 
 
 def transformation(
-    rule_type: Any,
-    arguments: Mapping[str, Any],
-    *,
-    decoupled: bool = False,
-    mask_name: str = "mask",
+    rule: Rule,
+    hyper: Mapping[str, object],
+    descent: Descent | None,
+    storage: Storage,
+    guards: Guards,
+    request: Request,
+    switches: Switches,
+    seed: object,
 ) -> optax.GradientTransformationExtraArgs:
-    """`arguments` are the factory's. With no "learning_rate", updates are the bare direction."""
-    optimizer = Optimizer(rule_type, arguments, decoupled, mask_name)
+    """Without a `descent`, the updates are the rule's bare direction."""
+    options = Options(rule, storage, request, *map(checks.flag, switches._fields, switches))
+    numbers = checked_hyperparameters(rule, hyper)
+    optimizer = Optimizer(options, numbers, descent, guards, checks.seed(seed))
     return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)

@@ -69,6 +69,10 @@ class Placement:
     def keeps_blocks_whole(self, shape: tuple[int, ...]) -> bool:
         return self.shards(-1) == 1 or self.local_shape(shape)[-1] % BLOCK == 0
 
+    def blocks_spec(self, shape: tuple[int, ...]) -> PartitionSpec:
+        """Per-block arrays are split alike, except along a last axis whose shards cut blocks."""
+        return self.spec if self.keeps_blocks_whole(shape) else PartitionSpec(*self.spec[:-1], None)
+
     def for_blocks(self, shape: tuple[int, ...]) -> "Placement":
         """This placement, or if it cuts through blocks, one that leaves the split to XLA."""
         return self if self.keeps_blocks_whole(shape) else Placement(self.mesh)
@@ -94,16 +98,16 @@ class Placement:
         return not jax.typeof(lax.axis_index(manual[0])).manual_axis_type.varying
 
 
-def origins(shards: dict[int, tuple[Placement, tuple[int, ...]]], rows: int) -> Any:
-    """For each row, where this device's shard of that shape starts in the whole flat array."""
-    steps: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(rows, np.int32))
-    for row, (placement, shape) in shards.items():
+def origins(shards: dict[int, tuple[Placement, tuple[int, ...]]], tasks: int) -> Any:
+    """For each task, where this device's shard of that shape starts in the whole flat array."""
+    steps: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros(tasks, np.int32))
+    for number, (placement, shape) in shards.items():
         for names, side, stride in zip(
             placement.axes or (), shape, placement.strides(shape), strict=False
         ):
             step = side * stride
             for name in reversed(names):
-                steps[name][row] = wrap_int32(step)
+                steps[name][number] = wrap_int32(step)
                 step *= placement.mesh.shape[name]
     return sum(lax.axis_index(name) * jnp.asarray(step) for name, step in steps.items())
 

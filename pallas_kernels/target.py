@@ -19,8 +19,8 @@ class Target:
     """Whether a Pallas interpreter stands in for the chip."""
 
     @classmethod
-    def of_device(cls, device: Any, *, partitioned: bool) -> "Target":
+    def of_device(cls, device: Any, *, partitioned: bool, interpret: bool = False) -> "Target":
         platform = device.platform
         if platform == "gpu":
             platform = "rocm" if str(device.compute_capability).startswith("gfx") else "cuda"
-        return cls(platform, device, partitioned)
+        return cls(platform, device, partitioned, interpret=interpret)

@@ -18,11 +18,11 @@ ENABLED = "enabled"
 
 Arrays = dict[str, jax.Array]
 Scalars = dict[str, jax.Array]
-"""Each entry has shape (), or holds one value for each `Task.row`."""
+"""Each entry has shape (), or holds one value for each `Task.number`."""
 
 
-def of_row(scalars: Scalars, row: jax.Array | int) -> Scalars:
-    return {name: x[row] if x.ndim else x for name, x in scalars.items()}
+def of_task(scalars: Scalars, number: jax.Array | int) -> Scalars:
+    return {name: x[number] if x.ndim else x for name, x in scalars.items()}
 
 
 def add(terms: Sequence[Arrays]) -> Arrays:
@@ -66,7 +66,8 @@ class Task:
     body: Body = dataclasses.field(metadata={"static": True})
     strides: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
     """Strides of the whole array that this is a shard of. None if the body needs no index."""
-    row: int = dataclasses.field(default=0, metadata={"static": True})
+    number: int = dataclasses.field(default=0, metadata={"static": True})
+    """Which of the values of a per-task scalar is this task's."""
     fusible: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether XLA could fuse the body with its neighbours, and move fewer bytes than a kernel."""
 
@@ -93,8 +94,8 @@ class Task:
         return dataclasses.replace(self, elements=elements, blocks=blocks)
 
     def anonymous(self) -> "Task":
-        """The task without its row, so that equal tasks share one trace."""
-        return dataclasses.replace(self, row=0)
+        """The task without its number, so that equal tasks share one trace."""
+        return dataclasses.replace(self, number=0)
 
     def result_dtypes(self, scalars: Scalars) -> dict[str, jnp.dtype]:
         def probe(operands: Arrays, scalars: Scalars) -> Arrays:

@@ -12,7 +12,7 @@ import optax
 import pytest
 
 import optax_ext
-from benchmarks.storage import FIVE_BYTES
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
 from tests.helpers import (
     advance,
     assert_close,
@@ -22,13 +22,15 @@ from tests.helpers import (
     repeat,
     train,
     types,
+    wide,
 )
+from tests.lion import lion
 
 FACTORIES = [
     factory
     for factory in (getattr(optax_ext, name) for name in optax_ext.__all__)
-    if "backend" in inspect.signature(factory).parameters
-]
+    if "maximize" in inspect.signature(factory).parameters
+] + [lion]
 SHAPES = {"w": (4, 3), "b": (3,)}
 PARAMS = functools.partial(random_tree, SHAPES)
 
@@ -37,6 +39,38 @@ PARAMS = functools.partial(random_tree, SHAPES)
 def tx(request):
     has_rate = "learning_rate" in inspect.signature(request.param).parameters
     return request.param(0.1) if has_rate else request.param()
+
+
+RULES = {
+    "adamw": (optax_ext.adamw, optax.adamw),
+    "amsgrad": (functools.partial(optax_ext.adam, amsgrad=True, convention="optax"), optax.amsgrad),
+    "adadelta": (
+        lambda rate, **how: optax_ext.adadelta(99 * rate, **how),
+        lambda rate: optax.adadelta(99 * rate),
+    ),
+    "lion": (lion, functools.partial(optax.lion, weight_decay=0.0)),
+}
+# The largest error, as a share of the distance travelled. Lion's is made of a few flipped signs.
+FORMATS = {
+    "master": ({}, 0.001),
+    "8 bytes": (EIGHT_BYTES, 0.04),
+    "5 bytes": (FIVE_BYTES, 0.1),
+    "torch": (TORCH_STORAGE, 0.1),
+    "no master": (dict(master_weights=None), 0.1),
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize("rule", RULES)
+def test_every_rule_in_every_format_follows_float32(rule, format, backend):
+    (ours, theirs), (storage, most) = RULES[rule], FORMATS[format]
+    start = random_tree({"w": (32, 128)}, "bfloat16", scale=0.1)
+    grads = [random_tree({"w": (32, 128)}, "bfloat16", seed) for seed in (1, 2, 3)]
+    params, state = train(ours(0.01, **storage, **backend), start, grads)
+    expected, _ = train(theirs(0.01), *optax.tree.cast((start, grads), "float32"), "update")
+    exact = wide(params["w"] if format != "master" else state.master["w"])
+    travelled = np.linalg.norm(wide(expected["w"]) - wide(start["w"]))
+    assert np.linalg.norm(exact - wide(expected["w"])) < most * travelled
 
 
 def test_takes_unknown_arguments_and_abstract_parameters(tx):

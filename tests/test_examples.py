@@ -57,10 +57,3 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
         pytest.importorskip("torch")
     monkeypatch.chdir(tmp_path)
     exec(compile(code, str(page), "exec"), {})
-
-
-def test_the_kernels_know_nothing_of_optimizers_and_nothing_uses_private_jax():
-    for path in ROOT.glob("pallas_kernels/**/*.py"):
-        assert not re.search(r"jax\._src|(from|import) optax", path.read_text()), path
-    for path in ROOT.glob("optax_ext/**/*.py"):
-        assert "jax._src" not in path.read_text(), path

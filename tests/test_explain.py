@@ -22,7 +22,7 @@ def test_reports_each_leaf():
         ("['other']", "xla", 0),
     ]
     assert "CPU kernel, in place" in str(report)
-    assert str(report).splitlines()[-1].startswith("12 parameters, 96 bytes of state")
+    assert str(report).splitlines()[0].startswith("12 parameters, 96 bytes of state")
 
 
 def test_takes_abstract_leaves_of_any_size_beside_leaves_that_are_no_arrays():

@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 import pytest
-from flax import linen, nnx
+from flax import linen, nnx, serialization
 from flax.training import dynamic_scale, train_state
 
 import optax_ext
 import optax_ext.flax
 from benchmarks.storage import FIVE_BYTES
-from tests.helpers import assert_close, assert_identical, random_tree
+from optax_ext import interop
+from tests.helpers import advance, assert_close, assert_identical, random_tree
 
 X = random_tree({"x": (8, 64)})["x"]
 
@@ -149,3 +150,74 @@ def test_importing_the_library_imports_no_framework():
     frameworks = {"flax", "equinox", "torch", "paddle"}
     code = f"import sys, optax_ext.interop; assert not {frameworks} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_our_optimizer_is_generic_and_returns_the_masters_change():
+    model = nnx.Dict(w=nnx.Param(jnp.ones(2, "bfloat16")))
+    optimizer = optax_ext.flax.Optimizer[nnx.Dict](model, optax_ext.adam(1e-3), wrt=nnx.Param)
+    updates = optimizer.update(model, nnx.state(model))
+    assert_close(jax.tree.leaves(updates), [jnp.full(2, -1e-3)], rtol=2**-7)
+
+
+def test_options_may_be_trees_of_variables():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0), kernel_init=nnx.initializers.ones)
+    scales = jax.tree.map(lambda x: float(x.ndim), nnx.state(model, nnx.Param))
+    optimizer = optax_ext.flax.Optimizer(model, optax_ext.adam(0.1, lr_scale=scales), wrt=nnx.Param)
+    optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    assert_close((model.kernel[0, 0], model.bias[0]), (0.8, -0.1))
+
+
+def test_the_state_of_an_nnx_optimizer_converts():
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    old, new = (optax.MultiSteps(optax_ext.adam(0.1, amsgrad=flag), 2) for flag in (False, True))
+    optimizer = optax_ext.flax.Optimizer(model, old, wrt=nnx.Param)
+    for _ in range(3):
+        optimizer.update(model, jax.tree.map(jnp.ones_like, nnx.state(model)))
+    state = interop.convert(optimizer.opt_state, old, new, nnx.state(model, nnx.Param))
+    assert (state.mini_step, state.inner_opt_state.count) == (1, 1)
+    assert_close(state.inner_opt_state.nu_max["bias"][...], jnp.full(2, 1e-3))
+
+
+@pytest.mark.parametrize(
+    "kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit], ids=str
+)
+@pytest.mark.parametrize("options", [dict(state_dtype="int8"), dict(per_leaf_count=True)], ids=str)
+def test_sharding_names_stay_off_arrays_of_other_shapes(kind, options):
+    with jax.set_mesh(jax.make_mesh((4,), ("x",), (kind,), devices=jax.devices("cpu")[:4])):
+        init = nnx.with_partitioning(nnx.initializers.ones, (None, "x"))
+        model = nnx.Linear(64, 192, kernel_init=init, rngs=nnx.Rngs(0))
+        optimizer = optax_ext.flax.Optimizer(model, optax_ext.adam(0.1, **options), wrt=nnx.Param)
+        optimizer.update(model, nnx.state(model))
+        assert_close(model.kernel[...], jnp.full((64, 192), 0.9))
+
+
+@pytest.mark.parametrize(
+    ("made", "used", "option"),
+    [
+        ({}, dict(state_dtype="int8"), "state_dtype"),
+        (dict(state_dtype="int8"), {}, "state_dtype"),
+        (dict(master_weights=None), {}, "master_weights"),
+        ({}, dict(master_weights=None), "master_weights"),
+        (dict(per_leaf_count=True), {}, "per_leaf_count"),
+        (dict(amsgrad=True), {}, "amsgrad"),
+        (dict(master_weights="int16"), {}, "master_weights"),
+    ],
+    ids=str,
+)
+def test_a_checkpoint_of_another_mode_names_the_option(made, used, option, route):
+    params = {"w": jnp.ones((64, 64), "bfloat16")}
+    tx, stored = optax_ext.adam(0.1, **used), optax_ext.adam(0.1, **made).init(params)
+    # Without a target, Flax restores whatever the checkpoint holds.
+    state = type(stored)(**serialization.msgpack_restore(serialization.to_bytes(stored)))
+    with pytest.raises(ValueError, match=option):
+        advance(tx, route, params, state, params)
+
+
+def test_step_takes_a_whole_equinox_model_under_inject_hyperparams():
+    eqx = pytest.importorskip("equinox")
+    model = eqx.nn.MLP(2, 1, 4, 1, key=jax.random.key(0))
+    tx, arrays = optax.inject_hyperparams(optax_ext.adam)(0.1), eqx.filter(model, eqx.is_array)
+    for step in (optax_ext.step, eqx.filter_jit(optax_ext.step)):
+        new, _ = step(tx, jax.tree.map(jnp.ones_like, arrays), tx.init(arrays), model)
+        assert new.activation is model.activation
+        assert_close(new.layers[0].weight, model.layers[0].weight - 0.1)

@@ -73,3 +73,30 @@ def test_the_norm_covers_complex_and_row_gradients_and_not_missing_ones():
     )
     expected = dict(complex=np.array([3 + 4j]), table=np.array([[0], [12], [0]]), idle=np.zeros(1))
     assert_close(state.mu, jax.tree.map(lambda x: x / 13, expected))
+
+
+def test_a_huge_gradient_overflows_no_sooner_than_in_pytorch(backend, route):
+    one = jnp.ones(2)
+    params, state = train(optax_ext.adam(0.1, **backend), one, [1e20 * one, one], route)
+    # mu is 0.09e20 / 0.19, and nu is 0.000999e40 / 0.001999.
+    assert_close(params, (0.9 - 0.1 * (0.09 / 0.19) / (0.999 / 1.999) ** 0.5) * one)
+    assert_close(state.nu, 0.999e37 * one)
+
+
+@pytest.mark.parametrize(
+    ("options", "huge"), [({}, 1e30), (dict(amsgrad=True), 1e20), (dict(mu_dtype="float16"), 1e6)]
+)
+def test_the_guard_skips_what_could_overflow_a_moment(options, huge, backend, route):
+    one, tx = jnp.ones(2), optax_ext.adam(0.1, skip_nonfinite=True, **options, **backend)
+    params, state = train(tx, one, [huge * one, one], route)
+    assert_close(params, 0.9 * one)
+    assert state.skipped == 1
+
+
+@pytest.mark.parametrize("clip_norm", [None, 1.0])
+def test_the_guard_checks_the_scale(clip_norm, backend, route):
+    one, tx = jnp.ones(2), optax_ext.adam(0.1, clip_norm=clip_norm, skip_nonfinite=True, **backend)
+    for scale in (0, jnp.nan, jnp.inf):
+        params, state = train(tx, one, [one], route, grad_scale=jnp.float32(scale))
+        assert_identical(params, one)
+        assert (state.count, state.skipped) == (0, 1)

@@ -1,6 +1,7 @@
 """Moving a run between frameworks and between settings."""
 
 import copy
+import functools
 import os
 
 import jax
@@ -133,8 +134,11 @@ def test_nnx_variables_go_by_their_plain_names():
             r"'exp_avg'\], for bias, has shape \(5,\)",
         ),
         (lambda d: d["state"].update({9: {}}), r"extra indices \[9\]"),
-        (lambda d: d["state"].pop(1), "bias has had 0 updates in 7 steps.*per_leaf_count"),
-        (lambda d: d["param_groups"][0]["params"].append(2), "extra 2"),
+        (lambda d: d["state"][1].update(step=2), "bias has had 2 updates in 7.*per_leaf_count"),
+        (
+            lambda d: (d["param_groups"][0]["params"].append(2), d["state"].update({2: {}})),
+            "extra 2",
+        ),
         (lambda d: d["param_groups"][0]["params"].pop(), "lacks 1"),
         (lambda d: d.pop("param_groups"), "state_dict"),
     ],
@@ -287,3 +291,77 @@ def test_amsgrad_can_be_switched_on_and_off(convention):
     switched = interop.convert(state, old, new, params)
     assert_identical(switched.nu_max, state.nu)
     assert_identical(interop.convert(switched, new, old, params), state)
+
+
+def beside_optax(tx):
+    return optax.partition({"a": optax.adam(0.1), "b": tx}, {"a": "a", "b": "b"})
+
+
+def test_a_neighbouring_optax_optimizer_keeps_its_moments():
+    params = random_tree({"a": (3,), "b": (3,)})
+    plain, ours = beside_optax(optax.adam(0.1)), beside_optax(optax_ext.adam(0.1))
+    narrow = beside_optax(optax_ext.adam(0.1, state_dtype="bfloat16"))
+    _, before = train(plain, params, [params] * 2, "update")
+    state = interop.convert(interop.from_optax(before, ours, params), ours, narrow, params)
+    for after in (state, interop.to_optax(state, narrow, plain, params)):
+        assert_identical(after.inner_states["a"], before.inner_states["a"])
+    assert state.inner_states["b"].inner_state.count == 2
+
+
+def test_leaves_whose_names_print_alike_keep_their_own_moments():
+    params = {"a/b": jnp.ones(2), "a": {"b": 2 * jnp.ones(2)}}
+    _, (adam, _) = _, before = train(optax.adam(0.1), params, [params], "update")
+    state = interop.from_optax(before, optax_ext.adam(0.1), params)
+    assert_identical(state.mu, adam.mu)
+    template = {"state": {}, "param_groups": [{"params": [0, 1]}]}
+    hand_over = functools.partial(interop.to_torch, state, optax_ext.adam(0.1), params, template)
+    assert_close(
+        hand_over(names={("a/b",): 0, ("a", "b"): 1})["state"][1]["exp_avg"], adam.mu["a"]["b"]
+    )
+    with pytest.raises(ValueError, match="Pass that tuple"):
+        hand_over(names={"a/b": 0})
+
+
+def moments(value):
+    return {"step": 3, "exp_avg": np.full(2, value), "exp_avg_sq": np.ones(2)}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        {
+            "state": {0: moments(1.0), 1: moments(0.0)},
+            "param_groups": [{"params": [0, 1], "param_names": ["1", "0"]}],
+        },
+        {"state": {"1": moments(1.0), "0": moments(0.0)}, "param_groups": [{"params": ["1", "0"]}]},
+        {"state": {1: moments(1.0)}, "param_groups": [{"params": [0, 1, 2]}]},
+    ],
+    ids=["named by digits", "keyed by names", "frozen"],
+)
+def test_pytorch_parameters_are_found_by_name_and_may_lack_state(saved):
+    params = [jnp.ones(2), jnp.ones(2)]
+    state = interop.from_torch(saved, optax_ext.adam(0.1), params)
+    assert_close(state.mu, [np.zeros(2), np.ones(2)])
+    assert state.count == 3
+
+
+def test_a_distributed_checkpoint_is_read_and_written_by_name():
+    params, tx = {"dense": {"bias": jnp.ones(2)}}, optax_ext.adam(0.1)
+    saved = {"state": {"dense.bias": moments(0.5)}, "param_groups": [{"params": ["dense.bias"]}]}
+    assert_close(
+        interop.to_torch(interop.from_torch(saved, tx, params), tx, params, saved)["state"],
+        saved["state"],
+    )
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("scale", "steps"), [(1.0, 1), (1.0, 5), (1e-3, 5), (1e-3, 300), (9.0, 3)])
+def test_adamaxs_state_is_refused_and_adams_is_not(scale, steps):
+    params = random_tree({"w": (64,)})
+    gradients = [random_tree({"w": (64,)}, seed=seed, scale=scale) for seed in range(steps)]
+    adam, adamax = (
+        train(f(0.1), params, gradients, "update")[1] for f in (optax.adam, optax.adamax)
+    )
+    assert interop.from_optax(adam, optax_ext.adam(0.1), params).count == steps
+    with pytest.raises(ValueError, match="Adamax"):
+        interop.from_optax(adamax, optax_ext.adam(0.1), params)

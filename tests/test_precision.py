@@ -144,3 +144,33 @@ def test_stochastic_weights_need_no_master(dtype, route):
     )
     assert wide(noisy).mean() == pytest.approx(0.9, abs=1e-3)
     assert_identical(stuck, ones)
+
+
+def test_noise_goes_on_at_the_largest_count(route):
+    tx, params = optax_ext.adam(1e-4, master_weights=None), jnp.ones(4096, "bfloat16")
+    state = tx.init(params)._replace(count=jnp.int32(2**31 - 1))
+    new, state = repeat(tx, params, params, 300, route, state)
+    assert np.mean(new != 1) > 0.99
+    assert state.count > 2**30
+
+
+def test_an_update_that_could_underflow_float16_warns():
+    tx, params, grads = optax_ext.adam(2e-8), jnp.zeros(2), jnp.ones(2, "float16")
+    assert_close(optax_ext.step(tx, grads, tx.init(params), params)[0] / -2e-8, jnp.ones(2))
+    with pytest.warns(UserWarning, match="float16.*underflows"):
+        tx.update(grads, tx.init(params), params)
+
+
+def test_int8_with_nearest_rounding_warns():
+    with pytest.warns(UserWarning, match='rounding="stochastic"'):
+        optax_ext.adam(0.1, state_dtype="int8", rounding="nearest")
+
+
+@pytest.mark.parametrize("convention", ["torch", "optax"])
+def test_a_complex_mu_dtype_is_used_for_complex_leaves(convention, route):
+    with jax.enable_x64():
+        tx = optax_ext.adam(0.1, mu_dtype="complex64", convention=convention)
+        params = [jnp.ones(2, "complex128"), jnp.ones(2)]
+        new, state = train(tx, params, [params], route)
+        assert [x.dtype for x in state.mu] == [jnp.complex64, jnp.float32]
+        assert_close(new, [0.9 * x for x in params])

@@ -1,1 +1,1 @@
-"""One file for each storage format. Private, and independent of the rules."""
+"""One file for each storage format. `storage` says which of them a leaf gets."""

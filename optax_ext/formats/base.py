@@ -8,12 +8,14 @@ import numpy as np
 from optax_ext.formats.bits import Noise
 from pallas_kernels.task import Tile
 
+MaybeArray = jax.Array | None
+
 
 class Encoded(NamedTuple):
     stored: jax.Array
-    scale: jax.Array | None
+    scale: MaybeArray
     """One value for each block, if the format has scales."""
-    value: jax.Array | None = None
+    value: MaybeArray = None
     """What `decode` will return, from the formats of slots that can bound another."""
 
 
@@ -27,12 +29,10 @@ class SlotFormat(Protocol):
     def scale_dtype(self) -> np.dtype | None: ...
 
     def decode(
-        self, stored: jax.Array, scale: jax.Array | None, tile: Tile, bound: jax.Array | None
+        self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
     ) -> jax.Array: ...
 
-    def encode(
-        self, x: jax.Array, noise: Noise, tile: Tile, bound: jax.Array | None
-    ) -> Encoded: ...
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded: ...
 
 
 class MasterFormat(Protocol):

@@ -3,10 +3,9 @@
 A float conversion would not do: XLA may drop a round trip through a narrower type.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.derivatives import with_slope
@@ -30,7 +29,7 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _shift_down(x: jax.Array, places: Any) -> jax.Array:
+def _shift_down(x: jax.Array, places: jax.Array | int) -> jax.Array:
     return lax.shift_right_logical(x, jnp.asarray(places, jnp.int32))
 
 
@@ -46,7 +45,7 @@ def stream(noise: jax.Array, number: int) -> jax.Array:
     return noise * wrap_int32(pow(0x9E3779B1, number, 2**32))
 
 
-def dither(noise: Noise, places: Any) -> Any:
+def dither(noise: Noise, places: jax.Array | int) -> jax.Array | int:
     """What to add to an integer so that dropping its lowest `places` bits rounds it."""
     return 1 << (places - 1) if noise is None else _shift_down(noise, 32 - places)
 
@@ -82,7 +81,7 @@ def _round_float16(x: jax.Array, noise: Noise) -> jax.Array:
     return jnp.where(jnp.abs(rest) > 0, whole * from_bits(spacing), x)
 
 
-def round_to(x: jax.Array, dtype: Any, noise: Noise = None) -> jax.Array:
+def round_to(x: jax.Array, dtype: np.dtype, noise: Noise = None) -> jax.Array:
     """A neighbour of float32 `x` that `dtype` holds exactly, still as a float32."""
     if dtype == jnp.bfloat16:
         return _round_bfloat16(x, noise)

@@ -1,30 +1,36 @@
 """A moment kept as an ordinary float array."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
-from optax_ext.formats.base import Encoded
+from optax_ext.formats.base import Encoded, MaybeArray
 from optax_ext.formats.bits import Noise, round_to
 from pallas_kernels.task import Tile
 
 
-def widened(dtype: Any) -> Any:
+def is_half(dtype: np.dtype) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def widened(dtype: np.dtype) -> np.dtype:
     """The dtype that arithmetic on this one is done in."""
     return jnp.dtype("float32") if dtype.itemsize < 4 else dtype
 
 
 @dataclasses.dataclass(frozen=True)
 class Floats:
-    dtype: Any
+    dtype: np.dtype
     scale_dtype = None
 
-    def decode(self, stored: jax.Array, scale: Any, tile: Tile, bound: Any) -> jax.Array:
+    def decode(
+        self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
+    ) -> jax.Array:
         return stored.astype(widened(stored.dtype))
 
-    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: Any) -> Encoded:
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         if noise is not None and x.dtype == jnp.float32:
             x = round_to(x, self.dtype, noise)
         # A complex moment arrives as its real parts.

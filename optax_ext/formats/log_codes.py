@@ -1,4 +1,4 @@
-"""A non-negative moment in 8 bits: a window, chosen for each block, on the bits of a float32.
+"""An unsigned slot in 8 bits: a window, chosen for each block, on the bits of a float32.
 
 Those bits are a piecewise linear logarithm, so the codes cover any range without underflow, and
 stochastic rounding on them has no bias. A block whose values lie close together gets 7 mantissa
@@ -8,12 +8,11 @@ it as it is.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optax_ext.formats.base import Encoded
+from optax_ext.formats.base import Encoded, MaybeArray
 from optax_ext.formats.bits import (
     INFINITY,
     MAGNITUDE,
@@ -45,7 +44,7 @@ def _smallest_positive(bits: jax.Array, tile: Tile) -> jax.Array:
     return -(2**31) - jnp.maximum(tile.block_max(-(2**31) - bits), 1)
 
 
-def _scale(bits: jax.Array, tile: Tile, floor: Any) -> jax.Array:
+def _scale(bits: jax.Array, tile: Tile, floor: MaybeArray) -> jax.Array:
     """The finest window that spans each block."""
     ceiling = (largest_finite(bits, tile) >> _COARSEST) + 1
     lowest = _smallest_positive(bits, tile)
@@ -65,13 +64,16 @@ class LogCodes:
     dtype = jnp.dtype("int8")
     scale_dtype = jnp.dtype("int16")
 
-    def decode(self, stored: jax.Array, scale: Any, tile: Tile, bound: Any) -> jax.Array:
+    def decode(
+        self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
+    ) -> jax.Array:
+        assert scale is not None
         code = stored.astype(jnp.int32) & 255
         origin, dropped = _window(scale.astype(jnp.int32))
         bits = tile.spread(origin) + code * tile.spread(1 << dropped)
         return from_bits(_unless_special(bits, code == 0, code <= _TOP_CODE, INFINITY))
 
-    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: Any) -> Encoded:
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         bits = to_bits(x) & MAGNITUDE
         scale = _scale(bits, tile, bound)
         origin, dropped = map(tile.spread, _window(scale))

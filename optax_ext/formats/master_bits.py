@@ -5,10 +5,10 @@ zero: ties to even would need one distance more than 16 bits can hold.
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_ext.formats.bits import NAN, Noise, dither, from_bits, straight_through, to_bits
 
@@ -27,7 +27,7 @@ def _with_bits(_: jax.Array, bits: jax.Array) -> jax.Array:
 
 @dataclasses.dataclass(frozen=True)
 class MasterBits:
-    dtype: Any
+    dtype: np.dtype
 
     @property
     def _dropped(self) -> int:
@@ -36,9 +36,6 @@ class MasterBits:
     @property
     def is_exact(self) -> bool:
         return not self._dropped
-
-    def init(self, weight: jax.Array) -> jax.Array:
-        return self.encode(weight.astype(jnp.float32), None)[1]
 
     def decode(self, weight: jax.Array, stored: jax.Array) -> jax.Array:
         return _moved(weight, stored.astype(jnp.int32) << self._dropped)

@@ -1,22 +1,19 @@
 """A 16-bit weight's master as a whole float32."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_ext.formats.bits import Noise, round_to
 
 
 @dataclasses.dataclass(frozen=True)
 class MasterCopy:
-    weight_dtype: Any
+    weight_dtype: np.dtype
     dtype = jnp.dtype("float32")
     is_exact = True
-
-    def init(self, weight: jax.Array) -> jax.Array:
-        return weight.astype(self.dtype)
 
     def decode(self, weight: jax.Array, stored: jax.Array) -> jax.Array:
         """A weight that is not its master's rounding was overwritten, and wins."""

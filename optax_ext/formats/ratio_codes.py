@@ -5,12 +5,11 @@ gets the full precision. Every factor is a power of two, so only the last step r
 """
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optax_ext.formats.base import Encoded
+from optax_ext.formats.base import Encoded, MaybeArray
 from optax_ext.formats.bits import (
     INFINITY,
     MAGNITUDE,
@@ -31,8 +30,10 @@ _NOT_FINITE = -128
 _WIDEST_SCALE = 100
 
 
-def _unit(bound: jax.Array) -> jax.Array:
-    """The bits of a power of two close to the bound's square root."""
+def _unit(bound: MaybeArray) -> jax.Array:
+    """The bits of a power of two close to the bound's square root, or of 1."""
+    if bound is None:
+        return jnp.int32(ONE)
     return ((to_bits(bound) >> 1) + (ONE >> 1)) & INFINITY
 
 
@@ -41,7 +42,10 @@ class RatioCodes:
     dtype = jnp.dtype("int8")
     scale_dtype = jnp.dtype("int8")
 
-    def decode(self, stored: jax.Array, scale: Any, tile: Tile, bound: Any) -> jax.Array:
+    def decode(
+        self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
+    ) -> jax.Array:
+        assert scale is not None
         code = stored.astype(jnp.int32)
         normal = from_bits((jnp.abs(code) << _DROPPED) + (ONE - (1 << MANTISSA)))
         factor = from_bits(tile.spread((scale.astype(jnp.int32) << MANTISSA) + (ONE - _HEADROOM)))
@@ -49,7 +53,7 @@ class RatioCodes:
         x = jnp.minimum(normal * (2 * factor) - factor, normal * factor) * signed_unit
         return jnp.where(code == _NOT_FINITE, jnp.float32(jnp.nan), x)
 
-    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: Any) -> Encoded:
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         ratio = jnp.abs(x) * from_bits(2 * ONE - _unit(bound))
         # One step is added so that rounding up cannot leave the codes.
         largest = largest_finite(to_bits(ratio), tile) + (1 << _DROPPED)

@@ -1,73 +1,72 @@
 """Carries over the state of the other transformations in a chain."""
 
 import collections
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from optax_ext._frontend.trees import PyTree, Tree, is_variable, placed_like, unwrapped
+from optax_ext._step.parts import is_own
 from optax_ext.interop._history import Run, check_shape
-from optax_ext.interop._own import is_own
-
-OPTAX_STATES = (optax.ScaleByAdamState, optax.ScaleByAmsgradState, optax.ScaleByAdaDeltaState)
 
 
-def is_clock(node: Any) -> bool:
+def is_optax(node: PyTree) -> bool:
+    kinds = optax.ScaleByAdamState, optax.ScaleByAmsgradState, optax.ScaleByAdaDeltaState
+    return isinstance(node, kinds)
+
+
+def is_clock(node: PyTree) -> bool:
     """Whether this is a schedule's state, which holds only its position."""
     return isinstance(node, tuple) and getattr(node, "_fields", None) == ("count",)
 
 
-def _is_optimizer(node: Any) -> bool:
-    return is_own(node) or isinstance(node, OPTAX_STATES)
+def map_entries(function: Callable[[str, PyTree], PyTree], state: PyTree) -> PyTree:
+    """Calls `function(label, entry)` on each optimizer, schedule and other array of a state.
+
+    Labels leave out positions in chains, which differ between libraries.
+    """
+
+    def is_entry(node: PyTree) -> bool:
+        return is_own(node) or is_optax(node) or is_clock(node) or is_variable(node)
+
+    def visit(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
+        label = "".join(str(k) for k in path if not isinstance(k, jax.tree_util.SequenceKey))
+        label += type(node).__name__ * (is_clock(node) or is_optax(node))
+        return function(label + (str(Tree.of(node[-1]).names) if is_optax(node) else ""), node)
+
+    return jax.tree.map_with_path(visit, state, is_leaf=is_entry)
 
 
-def _entries(state: Any) -> tuple[list[tuple[str, Any]], Any]:
-    """Each entry, named without its positions in chains, which differ between libraries."""
-    pairs, structure = jax.tree.flatten_with_path(
-        state, is_leaf=lambda x: _is_optimizer(x) or is_clock(x)
-    )
-    named = []
-    for key, node in pairs:
-        name = jax.tree_util.keystr(
-            tuple(k for k in key if not isinstance(k, jax.tree_util.SequenceKey))
-        )
-        named.append((name + type(node).__name__ * is_clock(node), node))
-    return named, structure
+def entries(state: PyTree) -> dict[str, list[PyTree]]:
+    found = collections.defaultdict(list)
+    map_entries(lambda label, node: found[label].append(unwrapped(node)), state)
+    return found
 
 
-def carry_over(source: Any, target: Any, run: Run) -> Any:
-    """`target`, with what `source` holds beside its optimizers. With no source, schedules move."""
+def _is_optional(label: str, node: PyTree) -> bool:
+    return is_own(node) or is_optax(node) or is_clock(node) or ".hyperparams" in label
+
+
+def carry_over(source: PyTree, target: PyTree, run: Run) -> PyTree:
+    """`target`, with what `source` holds beside the run. With no source, schedules move."""
     steps = max((history.steps for history in run.values()), default=0)
-    offered = collections.defaultdict(list)
-    for name, node in _entries(source)[0]:
-        if not _is_optimizer(node):
-            offered[name].append(node)
+    remedy, offered = "Build both chains alike.", entries(source)
+    offered |= {label: [x for x in nodes if not is_own(x)] for label, nodes in offered.items()}
 
-    def is_optional(name: str, node: Any) -> bool:
-        return is_clock(node) or ".hyperparams" in name
-
-    def take(name: str, node: Any) -> Any:
-        if _is_optimizer(node):
-            return node
-        if offered[name]:
-            old = offered[name].pop(0)
-            if not is_clock(node):
-                check_shape(
-                    f"The entry {name}", jnp.shape(old), jnp.shape(node), "Build both chains alike."
-                )
-            return jax.tree.map(jnp.array, old)
-        if source is not None and not is_optional(name, node):
-            raise ValueError(
-                f"The old state lacks {name}, which the new chain needs. Build both chains alike."
-            )
+    def take(label: str, node: PyTree) -> PyTree:
+        if offered[label] and not is_own(node):
+            old, (new, structure) = jax.tree.leaves(offered[label].pop(0)), jax.tree.flatten(node)
+            for x, like in zip(old, new, strict=True):
+                check_shape(f"The entry {label}", jnp.shape(x), jnp.shape(like), remedy)
+            return structure.unflatten(map(placed_like, map(jnp.array, old), new))
+        if source is not None and not _is_optional(label, node):
+            raise ValueError(f"The old state lacks {label}, which the new chain needs. {remedy}")
         return node._replace(count=jnp.int32(steps)) if is_clock(node) else node
 
-    entries, structure = _entries(target)
-    result = structure.unflatten([take(name, node) for name, node in entries])
-    for name, nodes in offered.items():
-        if nodes and not is_optional(name, nodes[0]):
-            raise ValueError(
-                f"The old state has the extra {name}, which would be lost. Build both chains alike."
-            )
+    result = map_entries(take, target)
+    for label, nodes in offered.items():
+        if nodes and not _is_optional(label, nodes[0]):
+            raise ValueError(f"The old state has the extra {label}, which would be lost. {remedy}")
     return result

@@ -2,47 +2,35 @@
 
 import dataclasses
 from collections.abc import Collection, Iterable
-from typing import Any
 
-import jax
+import numpy as np
+from jax.typing import ArrayLike
 
-from optax_ext._trees import Tree, is_inexact
+from optax_ext._frontend.trees import Leaf, Name
+
+SAME_ALGORITHM = "Use the same algorithm and amsgrad on both sides."
 
 
 @dataclasses.dataclass(frozen=True)
 class History:
     """What an optimizer remembers of one leaf."""
 
-    moments: dict[str, Any]
+    moments: dict[str, Leaf]
     updates: int
     """How many gradients this leaf has had."""
     steps: int
     """The schedule's position."""
     skipped: int = 0
-    master: Any = None
-    tallies: dict[str, Any] = dataclasses.field(default_factory=dict)
+    tallies: dict[str, ArrayLike] = dataclasses.field(default_factory=dict)
     like_optax: bool = False
     """Whether `nu_max` is bias-corrected, and a complex leaf's `nu` is of |g|²."""
 
 
-Run = dict[str, History]
-"""By the leaf's name."""
-
-
-def leaf_names(tree: Tree) -> list[str]:
-    """Names such as "dense/kernel". NNX's variables add nothing to them."""
-    variable = jax.tree_util.GetAttrKey("value")
-    keys = [key[:-1] if key[-1:] == (variable,) else key for key in tree.keys]
-    return [jax.tree_util.keystr(key, simple=True, separator="/") for key in keys]
-
-
-def float_leaves(params: Any) -> dict[str, Any]:
-    tree = Tree.of(params)
-    return {name: x for name, x in zip(leaf_names(tree), tree.leaves, strict=True) if is_inexact(x)}
+Run = dict[Name, History]
 
 
 def check_same_entries(
-    what: str, found: Iterable[Any], expected: Collection[Any], remedy: str
+    what: str, found: Iterable[object], expected: Collection[object], remedy: str
 ) -> None:
     found = set(found)
     missing = [str(name) for name in expected if name not in found]
@@ -65,21 +53,27 @@ def check_one_count(run: Run, remedy: str) -> None:
     """For an optimizer that corrects the bias of all leaves by one count."""
     steps = max(history.steps for history in run.values())
     for name, history in run.items():
-        if history.updates != steps:
+        # A leaf that has never had a gradient has no moments for the count to get wrong.
+        if history.updates not in (0, steps):
             raise ValueError(f"{name} has had {history.updates} updates in {steps} steps. {remedy}")
 
 
-def check_same_meaning(name: str, history: History, param: Any, *, like_optax: bool) -> None:
-    """Raises where Optax's moments and the other frameworks' cannot be turned into each other."""
-    if history.like_optax == like_optax:
-        return
+def check_continues(
+    name: Name, history: History, param: Leaf, slots: Collection[str], *, like_optax: bool
+) -> None:
+    """Raises unless an optimizer with these slots would mean the same by the moments."""
+    check_same_entries(f"The state of {name}", history.moments, slots, SAME_ALGORITHM)
+    for slot, x in history.moments.items():
+        check_shape(
+            f"The {slot} of {name}", np.shape(x), np.shape(param), "Pass the run's parameters."
+        )
     remedy = 'No exact continuation exists: Optax\'s runs, and only those, need convention="optax".'
-    if "nu_max" in history.moments:
+    if history.like_optax != like_optax and "nu_max" in slots:
         raise ValueError(
             f"The AMSGrad maximum of {name} is taken after the bias correction in Optax and before "
             f"it elsewhere. {remedy} To restart the maximum, convert to amsgrad=False and back."
         )
-    if "nu" in history.moments and param.dtype.kind == "c":
+    if history.like_optax != like_optax and "nu" in slots and np.iscomplexobj(param):
         raise ValueError(
             f"The nu of the complex leaf {name} is of |g|² in Optax and of each part "
             f"elsewhere. {remedy}"

@@ -7,13 +7,17 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext.interop._history import check_shape, float_leaves
+from optax_ext._frontend.trees import Leaf, Name, PyTree, float_leaves
+from optax_ext.interop._history import check_shape
 
-Names = Mapping[str, str | int] | None
-Transposed = Collection[str] | Mapping[str, Sequence[int]]
+StateDict = Mapping[str, Any]
+Key = str | tuple[str | int, ...]
+"""A leaf's keys, joined by slashes or as a tuple."""
+Names = Mapping[Key, str | int] | None
+Transposed = Collection[Key] | Mapping[Key, Sequence[int]]
 
 
-def to_numpy(x: Any) -> np.ndarray:
+def to_numpy(x: Leaf) -> np.ndarray:
     """A copy, since the framework goes on writing to its own."""
     if hasattr(x, "detach"):
         x = x.detach().cpu()
@@ -24,35 +28,40 @@ def to_numpy(x: Any) -> np.ndarray:
 
 class Naming:
     def __init__(
-        self, params: Any, leaves: Collection[str], names: Names, transposed: Transposed
+        self, params: PyTree, leaves: Collection[Name], names: Names, transposed: Transposed
     ) -> None:
-        self._params, names = float_leaves(params), names or {}
-        for argument, given in (("names", names), ("transposed", transposed)):
-            if unknown := [name for name in given if name not in self._params]:
-                raise ValueError(
-                    f"{argument} has {unknown}, but the leaves are {list(self._params)}."
-                )
-        self.foreign = {leaf: str(names.get(leaf, leaf.replace("/", "."))) for leaf in leaves}
+        self._params, self._by_text = float_leaves(params), collections.defaultdict(list)
+        for leaf in self._params:
+            self._by_text[str(leaf)].append(leaf)
+        given = {self._leaf("names", key): name for key, name in (names or {}).items()}
+        self.foreign = {leaf: given.get(leaf, str(leaf).replace("/", ".")) for leaf in leaves}
         for name, uses in collections.Counter(self.foreign.values()).items():
             if uses > 1:
                 raise ValueError(f"names gives {name} to {uses} leaves. Give each its own.")
-        self._transposed = transposed
+        orders = transposed if isinstance(transposed, Mapping) else dict.fromkeys(transposed)
+        self._orders = {self._leaf("transposed", key): order for key, order in orders.items()}
 
-    def _axes(self, leaf: str) -> Sequence[int]:
+    def _leaf(self, argument: str, key: Key) -> Name:
+        found = [Name(map(str, key))] if isinstance(key, tuple) else self._by_text.get(key, [])
+        if len(found) > 1:
+            raise ValueError(f"{argument} has {key!r}, which may mean {found}. Pass that tuple.")
+        if not found or found[0] not in self._params:
+            raise ValueError(f"{argument} has {[key]}, but the leaves are {list(self._by_text)}.")
+        return found[0]
+
+    def _axes(self, leaf: Name) -> Sequence[int]:
         axes = range(np.ndim(self._params[leaf]))
-        if leaf not in self._transposed:
-            return axes
-        order = self._transposed[leaf] if isinstance(self._transposed, Mapping) else axes[::-1]
+        order = axes[::-1] if (order := self._orders.get(leaf, axes)) is None else order
         if sorted(order) != list(axes):
             raise ValueError(
                 f"transposed has {order} for {leaf}. Pass an order of its {len(axes)} axes."
             )
         return order
 
-    def zeros(self, leaf: str) -> np.ndarray:
+    def zeros(self, leaf: Name) -> np.ndarray:
         return np.zeros(np.shape(self._params[leaf]), self._params[leaf].dtype)
 
-    def inward(self, leaf: str, entry: str, x: Any) -> np.ndarray:
+    def inward(self, leaf: Name, entry: str, x: Leaf) -> np.ndarray:
         array, axes = to_numpy(x), self._axes(leaf)
         if not jnp.issubdtype(array.dtype, jnp.inexact):
             raise TypeError(f"{entry} is {array.dtype}. Convert it to floats first.")
@@ -60,5 +69,5 @@ class Naming:
         check_shape(f"{entry}, for {leaf},", array.shape, expected, "Check names and transposed.")
         return array.transpose(axes)
 
-    def outward(self, leaf: str, x: Any) -> np.ndarray:
+    def outward(self, leaf: Name, x: Leaf) -> np.ndarray:
         return np.asarray(x).transpose(np.argsort(self._axes(leaf))).copy()

@@ -1,94 +1,82 @@
-"""From and to Optax's states."""
+"""Reads a run out of Optax's Adam, AMSGrad and Adadelta states, and writes one in."""
 
-from typing import Any
+import warnings
+from collections.abc import Container, Mapping
 
 import jax
 import jax.numpy as jnp
-import optax
+import numpy as np
 
-from optax_ext._trees import Tree
-from optax_ext.interop._chains import OPTAX_STATES, carry_over, is_clock
-from optax_ext.interop._history import (
-    History,
-    Run,
-    check_one_count,
-    check_same_entries,
-    check_same_meaning,
-    float_leaves,
-    leaf_names,
-)
-from optax_ext.interop._own import Fresh, placed_like, read
+from optax_ext._frontend.checks import Number
+from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves, placed_like
+from optax_ext.interop._chains import entries, is_clock, is_optax, map_entries
+from optax_ext.interop._history import History, Run, check_continues, check_one_count
 
 
-def _is_optax(node: Any) -> bool:
-    return isinstance(node, OPTAX_STATES)
+def _slots(node: PyTree) -> dict[str, PyTree]:
+    return {field: tree for field, tree in node._asdict().items() if field != "count"}
 
 
-def _slots(state: Any) -> list[str]:
-    return [field for field in state._fields if field != "count"]
-
-
-def _read_optax(state: Any) -> Run:
-    nodes = jax.tree.leaves(state, is_leaf=lambda node: _is_optax(node) or is_clock(node))
-    if not any(map(_is_optax, nodes)):
-        raise ValueError(
-            "The Optax state holds no Adam, AMSGrad or Adadelta state. Pass one that does."
-        )
+def read_optax(state: PyTree, left_alone: Container[str] = ()) -> Run:
+    nodes = [
+        x
+        for label, own in entries(state).items()
+        for x in own
+        if not is_optax(x) or label not in left_alone
+    ]
     # Adadelta keeps no count of its own.
-    position = max((int(node.count) for node in nodes if is_clock(node)), default=0)
-    run = {}
-    for node in filter(_is_optax, nodes):
+    position, run = max((int(node.count) for node in nodes if is_clock(node)), default=0), {}
+    for node in filter(is_optax, nodes):
         count = int(node.count) if "count" in node._fields else position
-        slots = {slot: float_leaves(getattr(node, slot)) for slot in _slots(node)}
-        for name in set().union(*slots.values()):
+        slots = {slot: float_leaves(tree) for slot, tree in _slots(node).items()}
+        for name in set[Name]().union(*slots.values()):
             moments = {slot: leaves[name] for slot, leaves in slots.items() if name in leaves}
             run[name] = History(moments, count, count, like_optax=True)
     return run
 
 
-def from_optax(state: Any, tx: optax.GradientTransformation, params: Any) -> Any:
-    """The state of `tx` that continues an Optax run.
+def write_optax(fresh: PyTree, run: Run, params: PyTree, left_alone: Container[str]) -> PyTree:
+    weights = float_leaves(params)
 
-    The state of the other transformations in the chain is carried over too.
-    """
-    run = _read_optax(state)
-    return carry_over(state, Fresh(tx, params).filled(run), run)
-
-
-def to_optax(
-    state: Any,
-    tx: optax.GradientTransformation,
-    optax_tx: optax.GradientTransformation,
-    params: Any,
-) -> Any:
-    """The state of `optax_tx` that continues the run of `tx`.
-
-    Optax has no master weights, and keeps the moments in the parameters' dtype.
-    """
-    run, fresh, weights = read(state, tx, params), optax_tx.init(params), float_leaves(params)
-    wanted = {name: history for name, history in _read_optax(fresh).items() if name in weights}
-    check_same_entries("The run", run, wanted, "Give both optimizers the same leaves.")
-    for name, history in run.items():
-        remedy = "Use the same algorithm and amsgrad."
-        check_same_entries(f"The state of {name}", history.moments, wanted[name].moments, remedy)
-        check_same_meaning(name, history, weights[name], like_optax=True)
-
-    def fill_slot(slot: str, tree: Tree) -> Any:
-        return tree.build(
-            placed_like(jnp.array(run[name].moments[slot], zeros.dtype), zeros)
-            if name in run
-            else zeros
-            for name, zeros in zip(leaf_names(tree), tree.leaves, strict=True)
-        )
-
-    def fill(node: Any) -> Any:
-        if not _is_optax(node):
+    def fill(label: str, node: PyTree) -> PyTree:
+        if not is_optax(node) or label in left_alone:
             return node
-        fields = {slot: fill_slot(slot, Tree.of(getattr(node, slot))) for slot in _slots(node)}
-        mine = {name: run[name] for name in float_leaves(node[-1]) if name in run}
+        mine, fields = {name: run[name] for name in float_leaves(node[-1]) if name in run}, {}
+        for name, history in mine.items():
+            check_continues(name, history, weights[name], _slots(node), like_optax=True)
+        for slot, zeros in _slots(node).items():
+            tree = Tree.of(zeros)
+            fields[slot] = tree.build(
+                placed_like(jnp.array(mine[k].moments[slot], x.dtype), x) if k in mine else x
+                for k, x in tree.by_name.items()
+            )
         if mine and "count" in node._fields:
             check_one_count(mine, "An exact continuation is impossible: Optax has one count.")
             fields["count"] = jnp.int32(max(history.steps for history in mine.values()))
         return node._replace(**fields)
 
-    return carry_over(state, jax.tree.map(fill, fresh, is_leaf=_is_optax), run)
+    return map_entries(fill, fresh)
+
+
+def check_not_adamax(run: Run, hyper: Mapping[str, Number], *, refuses: bool) -> None:
+    """Adamax stores the largest |g| in the type in which Adam stores the mean of g².
+
+    Only the values can tell them apart: each implies a step, and the right one's is near 1.
+    """
+    steps = []
+    for history in (x for x in run.values() if x.moments.keys() == {"mu", "nu"} and x.updates):
+        mu, nu = (
+            np.abs(jax.device_get(history.moments[k])).astype("float32") for k in ("mu", "nu")
+        )
+        if not ((nu > 0) & (mu <= 1.1 * nu)).all():
+            return
+        mu = mu / (1 - hyper["b1"] ** history.updates)
+        as_adam = mu / np.sqrt(nu / (1 - hyper["b2"] ** history.updates))
+        steps.append([np.sum(as_adam**2), np.sum((mu / nu) ** 2), mu.size])
+    sums = np.sum([[0, 0, 1e-9], *steps], 0)
+    as_adam, as_adamax = np.sqrt(sums[:2] / sums[2])
+    finding = "The Optax state looks like Adamax's, whose nu Adam cannot continue from."
+    if refuses and as_adamax > max(2 * as_adam, 0.03) and as_adam < 0.15:
+        raise ValueError(f"{finding} Start afresh, or if it is Adam's, use interop.convert.")
+    if as_adamax > 0.03 and as_adam < 0.15:
+        warnings.warn(f"{finding} Make sure that it is Adam's.", stacklevel=4)

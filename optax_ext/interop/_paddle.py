@@ -3,14 +3,16 @@
 import math
 import re
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import optax
 
+from optax_ext._frontend.checks import Number
+from optax_ext._frontend.trees import Name, PyTree
+from optax_ext._step.masters import with_masters
 from optax_ext.interop._chains import carry_over
 from optax_ext.interop._history import History, check_same_entries
-from optax_ext.interop._naming import Names, Naming, Transposed, to_numpy
+from optax_ext.interop._naming import Names, Naming, StateDict, Transposed, to_numpy
 from optax_ext.interop._own import Fresh
 
 _ENTRIES = {
@@ -24,7 +26,7 @@ _ENTRIES = {
 }
 
 
-def _updates(leaf: str, powers: Mapping[str, np.ndarray], hyper: Mapping[str, Any]) -> int:
+def _updates(leaf: Name, powers: Mapping[str, np.ndarray], hyper: Mapping[str, Number]) -> int:
     """Paddle keeps no count, only each β to the power of the count plus one."""
     exponents = [
         math.log(power) / math.log(power.dtype.type(hyper[rate]))
@@ -40,14 +42,14 @@ def _updates(leaf: str, powers: Mapping[str, np.ndarray], hyper: Mapping[str, An
 
 
 def from_paddle(
-    state_dict: Mapping[str, Any],
+    state_dict: StateDict,
     tx: optax.GradientTransformation,
-    params: Any,
+    params: PyTree,
     *,
     names: Names = None,
     transposed: Transposed = (),
     steps: int | None = None,
-) -> Any:
+) -> PyTree:
     """The state of `tx` that continues a Paddle run. Hyperparameters come from `tx` alone.
 
     Args:
@@ -76,7 +78,7 @@ def from_paddle(
         "The Paddle state", [*saved, *(masters.keys() - naming.foreign.values())], expected, remedy
     )
 
-    powers: dict[str, dict[str, np.ndarray]] = {
+    powers: dict[Name, dict[str, np.ndarray]] = {
         leaf: {rate: to_numpy(saved[own[rate]]).reshape(()) for rate in ("b1", "b2") if rate in own}
         for leaf, own in keys.items()
     }
@@ -91,20 +93,21 @@ def from_paddle(
         else steps
     )
     run = {}
-    for leaf, name in naming.foreign.items():
-        own = keys[leaf]
+    for leaf, own in keys.items():
         run[leaf] = History(
             moments={
                 slot: naming.inward(leaf, own[slot], saved[own[slot]]) for slot in fresh.slots(leaf)
             },
             updates=updates.get(leaf, steps),
             steps=steps,
-            master=naming.inward(leaf, f"master_weights[{name!r}]", masters[name])
-            if name in masters
-            else None,
             tallies={
                 f"paddle_{rate}": np.log(float(x)) if x > 0 else -np.inf
                 for rate, x in powers[leaf].items()
             },
         )
-    return carry_over(None, fresh.filled(run), run)
+    exact = {
+        leaf: naming.inward(leaf, f"master_weights[{name!r}]", masters[name])
+        for leaf, name in naming.foreign.items()
+        if name in masters
+    }
+    return with_masters(carry_over(None, fresh.filled(run), run), params, exact)

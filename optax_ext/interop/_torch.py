@@ -1,15 +1,15 @@
 """From and to the `state_dict()` of PyTorch's Adam, AdamW and Adadelta."""
 
 import copy
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
 import numpy as np
 import optax
 
+from optax_ext._frontend.trees import Name, PyTree, float_leaves
 from optax_ext.interop._chains import carry_over
-from optax_ext.interop._history import History, check_same_entries, check_same_meaning, float_leaves
-from optax_ext.interop._naming import Names, Naming, Transposed, to_numpy
+from optax_ext.interop._history import SAME_ALGORITHM, History, check_continues, check_same_entries
+from optax_ext.interop._naming import Names, Naming, StateDict, Transposed, to_numpy
 from optax_ext.interop._own import Fresh, read
 
 _ENTRIES = {
@@ -19,34 +19,45 @@ _ENTRIES = {
     "e_g": "square_avg",
     "e_x": "acc_delta",
 }
-_SAME_ALGORITHM = "Use the same algorithm and amsgrad on both sides."
 
 
-def _locate(
-    state_dict: Mapping[str, Any], naming: Naming
-) -> dict[str, tuple[int, Mapping[str, Any]]]:
-    """Each leaf's index and group."""
+def _locate(state_dict: StateDict, naming: Naming) -> dict[Name, tuple[int | str, StateDict]]:
+    """Each leaf's key in the state, and its group. A distributed checkpoint's keys are names."""
     if not {"state", "param_groups"} <= state_dict.keys():
         raise ValueError('The dict lacks "state" or "param_groups". Pass optimizer.state_dict().')
-    wanted, places = set(naming.foreign.values()), {}
+    by_key, by_name = {}, {}
     for group in state_dict["param_groups"]:
-        for index, name in zip(
+        for key, name in zip(
             group["params"], group.get("param_names", group["params"]), strict=True
         ):
-            places[str(index) if str(index) in wanted else str(name)] = index, group
+            by_key[str(key)] = by_name[str(name)] = key, group
+    # A parameter may be named by digits, so only an integer is sure to mean an index.
+    places = {
+        leaf: (by_name if name in by_name else by_key).get(str(name))
+        for leaf, name in naming.foreign.items()
+    }
+    claimed, stateful = (
+        [place[0] for place in places.values() if place],
+        set(map(str, state_dict["state"])),
+    )
+    # A frozen parameter has no state, and needs no leaf.
+    extra = [k for k, (key, _) in by_name.items() if key not in claimed and str(key) in stateful]
+    found = [naming.foreign[leaf] for leaf, place in places.items() if place]
     remedy = "Map each leaf to its PyTorch name or index with names=."
-    check_same_entries("The PyTorch optimizer", places, naming.foreign.values(), remedy)
-    return {leaf: places[name] for leaf, name in naming.foreign.items()}
+    check_same_entries("The PyTorch optimizer", [*found, *extra], naming.foreign.values(), remedy)
+    if len(set(claimed)) < len(claimed):
+        raise ValueError("names gives one parameter to two leaves. Give each its own.")
+    return {leaf: place for leaf, place in places.items() if place}
 
 
 def from_torch(
-    state_dict: Mapping[str, Any],
+    state_dict: StateDict,
     tx: optax.GradientTransformation,
-    params: Any,
+    params: PyTree,
     *,
     names: Names = None,
     transposed: Transposed = (),
-) -> Any:
+) -> PyTree:
     """The state of `tx` that continues a PyTorch run. Hyperparameters come from `tx` alone.
 
     Args:
@@ -55,43 +66,46 @@ def from_torch(
         params: The parameters, as they are at this point of the run.
         names: From a leaf's name, such as "dense/kernel", to the parameter's index in the
             PyTorch optimizer, or to its name if that was built from `named_parameters()`.
-            A leaf that is left out has its own name, with dots for slashes.
+            A leaf that is left out has its own name, with dots for slashes. A tuple of keys,
+            such as `("dense", "kernel")`, names a leaf too.
         transposed: The leaves whose axes PyTorch has in reverse. Or a dict from a leaf's name to
             the `axes` for which the leaf is `np.transpose(tensor, axes)`.
     """
     fresh = Fresh(tx, params)
     naming = Naming(params, fresh.optimizers, names, transposed)
     places = _locate(state_dict, naming)
-    saved = {int(index): entries for index, entries in state_dict["state"].items()}
-    if extra := saved.keys() - {index for index, _ in places.values()}:
-        raise ValueError(f"The state has the extra indices {sorted(extra)}, which are in no group.")
+    saved = {str(index): entries for index, entries in state_dict["state"].items()}
+    if extra := saved.keys() - {str(index) for index, _ in places.values()}:
+        raise ValueError(
+            f"The state has the extra indices [{', '.join(sorted(extra))}], which are in no group."
+        )
     updates = {index: int(to_numpy(entries.get("step", 0))) for index, entries in saved.items()}
     steps, run = max(updates.values(), default=0), {}
     for leaf, (index, _) in places.items():
         slots, what = fresh.slots(leaf), f"state[{index}]"
-        if entries := saved.get(index):
+        if entries := saved.get(str(index)):
             expected = ["step", *(_ENTRIES[slot] for slot in slots)]
-            check_same_entries(f"{what}, for {leaf},", entries, expected, _SAME_ALGORITHM)
+            check_same_entries(f"{what}, for {leaf},", entries, expected, SAME_ALGORITHM)
             moments = {
                 slot: naming.inward(leaf, f"{what}[{_ENTRIES[slot]!r}]", entries[_ENTRIES[slot]])
                 for slot in slots
             }
         else:  # PyTorch makes a parameter's state when it first has a gradient.
             moments = {slot: naming.zeros(leaf) for slot in slots}
-        run[leaf] = History(moments, updates.get(index, 0), steps)
+        run[leaf] = History(moments, updates.get(str(index), 0), steps)
     return carry_over(None, fresh.filled(run), run)
 
 
 def to_torch(
-    state: Any,
+    state: PyTree,
     tx: optax.GradientTransformation,
-    params: Any,
-    template: Mapping[str, Any],
+    params: PyTree,
+    template: StateDict,
     *,
     names: Names = None,
     transposed: Transposed = (),
-    as_tensor: Callable[[np.ndarray], Any] = np.asarray,
-) -> dict[str, Any]:
+    as_tensor: Callable[[np.ndarray], object] = np.asarray,
+) -> dict[str, PyTree]:
     """The `state_dict` with which a PyTorch optimizer continues the run of `tx`.
 
     Args:
@@ -113,8 +127,7 @@ def to_torch(
             if "rho" in group
             else ["mu", "nu", *["nu_max"] * group.get("amsgrad", False)]
         )
-        check_same_entries(f"The state of {leaf}", history.moments, slots, _SAME_ALGORITHM)
-        check_same_meaning(leaf, history, weights[leaf], like_optax=False)
+        check_continues(leaf, history, weights[leaf], slots, like_optax=False)
         arrays = {_ENTRIES[slot]: naming.outward(leaf, x) for slot, x in history.moments.items()}
         arrays["step"] = np.array(history.updates, np.float32)
         saved[index] = {entry: as_tensor(x) for entry, x in arrays.items()}

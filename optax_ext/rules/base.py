@@ -1,6 +1,7 @@
 """What an update rule provides, and the pieces of maths that rules share."""
 
-from collections.abc import Callable, Mapping
+import collections
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -9,24 +10,37 @@ import jax.numpy as jnp
 from pallas_kernels.derivatives import with_slope
 from pallas_kernels.task import Arrays, Scalars
 
+State = Any
+"""A named tuple from `state_type`, whose fields depend on the rule."""
+
+
+def state_type(name: str, slots: Sequence[str], *, module: str) -> type[State]:
+    """The state of a rule with these slots. What the options do not need is None."""
+    fields = ("count", *slots, "master", "skipped", "scales", "leaf_count", "tallies", "tags")
+    state = collections.namedtuple(name, fields, module=module)  # type: ignore[misc]
+    jax.export.register_namedtuple_serialization(state, serialized_name=f"optax_ext.{name}")
+    return state
+
 
 class Slot(NamedTuple):
     """One array of state for each parameter. Formats choose a code from these facts alone."""
 
     name: str
+    signed: bool
+    """Whether it can be negative."""
     bounded_by: str | None = None
-    """For a signed slot, the slot whose root gives its size. Other slots are never negative."""
+    """For a signed slot, the slot whose root gives its size, if there is one."""
     is_maximum: bool = False
     """A running maximum would keep every upward error of stochastic rounding, so it gets none."""
     added_to: str | None = None
-    """A scalar that the rule adds to the slot wherever it reads it. Far less is negligible."""
+    """For an unsigned slot, a scalar that the rule adds wherever it reads it."""
 
 
 class Arithmetic(NamedTuple):
     """Operations that depend on the leaf or on the backend."""
 
-    square: Callable[[jax.Array], jax.Array]
-    """For a complex leaf, this may be the squared magnitude."""
+    product: Callable[[jax.Array, jax.Array], jax.Array]
+    """For a complex leaf, this may add up the products of the two parts."""
     divide: Callable[[jax.Array, jax.Array], jax.Array]
     """Quicker than `/`, for a divisor of moderate size, such as a root."""
 
@@ -34,11 +48,9 @@ class Arithmetic(NamedTuple):
 class Rule:
     """An update rule. Subclasses are frozen dataclasses of the options that change the code."""
 
-    state_type: ClassVar[Any]
+    state_type: ClassVar[type[State]]
     decay_rates: ClassVar[tuple[str, ...]]
     """Hyperparameters in [0, 1). Each arrives with its exact complement, as `one_minus_<name>`."""
-    offsets: ClassVar[tuple[str, ...]]
-    """Hyperparameters that may be any non-negative number."""
     optional_slots: ClassVar[Mapping[str, str]] = {}
     """For each slot that only some states have, the boolean option that adds it."""
     corrects_bias: ClassVar[bool] = False
@@ -63,7 +75,7 @@ class Rule:
         """Running scalars that the rule keeps beside the count. They start at zero."""
         return ()
 
-    def tallies(self, hyper: Scalars, count: Any) -> Scalars:
+    def tallies(self, hyper: Scalars, count: int) -> Scalars:
         """The tallies as they stand after `count` updates with constant hyperparameters."""
         return {}
 
@@ -74,11 +86,7 @@ class Rule:
         return hyper, tallies
 
     def direction(
-        self,
-        grad: jax.Array,
-        slots: Arrays,
-        scalars: Scalars,
-        ops: Arithmetic,
+        self, grad: jax.Array, slots: Arrays, scalars: Scalars, ops: Arithmetic
     ) -> tuple[jax.Array, Arrays]:
         """The direction of ascent, and the new slots."""
         raise NotImplementedError
@@ -87,6 +95,13 @@ class Rule:
 def average(old: jax.Array, new: jax.Array, scalars: Scalars, rate: str) -> jax.Array:
     """One step of the exponential moving average whose decay is the hyperparameter `rate`."""
     return scalars[rate] * old + scalars[f"one_minus_{rate}"] * new
+
+
+def average_square(
+    old: jax.Array, new: jax.Array, scalars: Scalars, rate: str, ops: Arithmetic
+) -> jax.Array:
+    """The same for the square of `new`, which could overflow if it were taken first."""
+    return scalars[rate] * old + ops.product(scalars[f"one_minus_{rate}"] * new, new)
 
 
 @with_slope(lambda y: jnp.where(y > 0, 0.5 / jnp.where(y > 0, y, 1), 0))

@@ -13,7 +13,7 @@ from pallas_kernels.task import ENABLED, Scalars
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class ScalarTable:
-    """32-bit words, and for each scalar its name, offset, whether it is per row and is a float."""
+    """32-bit words, and for each scalar its name, offset, whether it is per task and is a float."""
 
     words: jax.Array
     entries: tuple[tuple[str, int, bool, bool], ...] = dataclasses.field(metadata={"static": True})
@@ -29,13 +29,13 @@ class ScalarTable:
             offset += value.size
         return cls(jnp.concatenate(words) if words else jnp.zeros(1, jnp.int32), tuple(entries))
 
-    def read(self, words: Any, row: jax.Array | int) -> Scalars:
-        """The scalars of one row, from this table's words or a kernel's reference to them."""
+    def read(self, words: Any, number: jax.Array | int) -> Scalars:
+        """The scalars of one task, from this table's words or a kernel's reference to them."""
         scalars = {}
-        for name, offset, per_row, is_float in self.entries:
+        for name, offset, per_task, is_float in self.entries:
             if name == ENABLED:
                 continue
-            word = words[offset + row if per_row else offset]
+            word = words[offset + number if per_task else offset]
             scalars[name] = lax.bitcast_convert_type(word, jnp.float32) if is_float else word
         return scalars
 

@@ -68,11 +68,11 @@ class _Blocking:
     def grid(self) -> tuple[int, ...]:
         return tuple(pl.cdiv(size, side) for size, side in zip(self.shape, self.piece, strict=True))
 
-    def turn(self, x: jax.Array) -> jax.Array:
+    def swap(self, x: jax.Array) -> jax.Array:
         """Moves the blocks' axis to -2, or back."""
         return jnp.swapaxes(x, -1, -2) if self.block_axis == -1 else x
 
-    def _turned(self, values: Sequence[Any]) -> tuple[Any, ...]:
+    def _swapped(self, values: Sequence[Any]) -> tuple[Any, ...]:
         return (*values[:-2], *(values[:-3:-1] if self.block_axis == -1 else values[-2:]))
 
     def spec(self, *, per_block: bool) -> pl.BlockSpec:
@@ -81,8 +81,8 @@ class _Blocking:
         squeezed = (None,) * (len(self.shape) - 2)
         if not per_block:
             return pl.BlockSpec((*squeezed, *self.piece[-2:]), lambda *ids: ids)
-        piece = (*squeezed, _BLOCKS_PER_TILE, self._turned(self.piece)[-1])
-        return pl.BlockSpec(piece, lambda *ids: self._turned(ids))
+        piece = (*squeezed, _BLOCKS_PER_TILE, self._swapped(self.piece)[-1])
+        return pl.BlockSpec(piece, lambda *ids: self._swapped(ids))
 
     def tile(self, strides: tuple[int, ...]) -> Tile:
         held = self.piece if self.block_axis is None else self.piece[-2:]
@@ -99,11 +99,11 @@ class _Blocking:
             if self.shape[axis] % BLOCK:  # What lies past the edge of an array is arbitrary.
                 position = lax.broadcasted_iota(jnp.int32, held, 2 + axis) + corner[axis]
                 x = jnp.where(position < self.shape[axis], x, 0)
-            return self.turn(x).reshape(_BLOCKS_PER_TILE, BLOCK, -1).max(axis=1)
+            return self.swap(x).reshape(_BLOCKS_PER_TILE, BLOCK, -1).max(axis=1)
 
         def spread(x: jax.Array) -> jax.Array:
             wide = jnp.broadcast_to(x[:, None, :], (_BLOCKS_PER_TILE, BLOCK, x.shape[-1]))
-            return self.turn(wide.reshape(_BLOCKS_PER_TILE * BLOCK, -1))
+            return self.swap(wide.reshape(_BLOCKS_PER_TILE * BLOCK, -1))
 
         return Tile(index, block_max, spread)
 
@@ -112,7 +112,7 @@ class _Blocking:
 def _update(
     task: Task,
     table: ScalarTable,
-    row: jax.Array,
+    number: jax.Array,
     *,
     order: tuple[int, ...],
     vmem_bytes: int,
@@ -133,11 +133,11 @@ def _update(
 
     # In memory order the transpose of an element array is free.
     arrays = {k: x.reshape(padding + x.shape).transpose(order) for k, x in task.operands.items()}
-    arrays |= {name: blocking.turn(arrays[name]) for name in task.blocks}
+    arrays |= {name: blocking.swap(arrays[name]) for name in task.blocks}
     names = sorted(arrays)
 
-    def kernel(words: Any, row: Any, inputs: Any, outputs: Any) -> None:
-        scalars, tile = table.read(words, row[0]), blocking.tile(strides)
+    def kernel(words: Any, number: Any, inputs: Any, outputs: Any) -> None:
+        scalars, tile = table.read(words, number[0]), blocking.tile(strides)
         enabled = table.is_enabled(words)
 
         @pl.when(enabled)
@@ -174,8 +174,8 @@ def _update(
         compiler_params=pltpu.CompilerParams(dimension_semantics=(pltpu.PARALLEL,) * len(shape)),
         interpret=pltpu.InterpretParams() if interpret else False,
         name="update",
-    )(table.words, row, arrays)
-    written |= {name: blocking.turn(x) for name, x in written.items() if name in task.blocks}
+    )(table.words, number, arrays)
+    written |= {name: blocking.swap(x) for name, x in written.items() if name in task.blocks}
     restored = {name: x.transpose(np.argsort(order)) for name, x in written.items()}
     return {name: x.reshape(x.shape[len(padding) :]) for name, x in restored.items()}
 
@@ -215,7 +215,7 @@ def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]
             _update(
                 task.anonymous(),
                 table,
-                np.array([task.row], np.int32),
+                np.array([task.number], np.int32),
                 order=min(axis_orders(task, _chip(target))),
                 vmem_bytes=_vmem_bytes(_chip(target)),
                 in_place=target.in_place,

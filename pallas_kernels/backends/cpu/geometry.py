@@ -28,7 +28,15 @@ class Header(Structure):
 class Geometry(Structure):
     _fields_ = [
         (name, c_int64)
-        for name in ("first_chunk", "end_chunk", "tiles", "width", "row", "first_jump", "end_jump")
+        for name in (
+            "first_chunk",
+            "end_chunk",
+            "tiles",
+            "width",
+            "number",
+            "first_jump",
+            "end_jump",
+        )
     ]
 
 
@@ -50,7 +58,7 @@ def geometry_table(tasks: Sequence[Task]) -> np.ndarray:
         chunks += -(-tiles // (CHUNK // TILE))
         jump_words += [word for jump in jumps for word in jump]
         end_jump = after_entries + len(jump_words)
-        entries += [first_chunk, chunks, tiles, width, task.row, first_jump, end_jump]
+        entries += [first_chunk, chunks, tiles, width, task.number, first_jump, end_jump]
     # Waking a thread costs about as much as a chunk.
     threads_wanted = max(sum(task.size for task in tasks) // CHUNK, 1)
     # JAX has no int64 unless it is switched on, so the words travel as pairs.

@@ -106,9 +106,9 @@ class _ChunkFunction:
 
     def _scalar(self, position: int, scalar: Scalar) -> ir.Value:
         code, kind = self.code, TYPES[scalar.dtype.name]
-        row = self._geometry("row") if scalar.per_row else I64(0)
+        number = self._geometry("number") if scalar.per_task else I64(0)
         data = buffer_data(code, self.args, I64(1 + position))
-        address = code.offset(data, row, scalar.dtype.itemsize)
+        address = code.offset(data, number, scalar.dtype.itemsize)
         if kind == BIT:
             return code.icmp_unsigned("!=", code.load(address, typ=I8), I8(0))
         return code.load(address, typ=kind)

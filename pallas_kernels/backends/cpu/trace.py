@@ -28,7 +28,7 @@ class Array(NamedTuple):
 class Scalar(NamedTuple):
     name: str
     dtype: np.dtype
-    per_row: bool
+    per_task: bool
 
 
 @dataclasses.dataclass(frozen=True)

@@ -48,15 +48,15 @@ def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]
     results, aligned = {}, []
     for position, task in enumerate(tasks):
         if _is_ragged(task):
-            row = np.array([task.row], np.int32)
-            results[position] = ragged.update(task.anonymous(), table, row, **mode)
+            number = np.array([task.number], np.int32)
+            results[position] = ragged.update(task.anonymous(), table, number, **mode)
         else:
             aligned.append(position)
     for launch in flat.launches([tasks[position] for position in aligned]):
         positions = [aligned[member] for member in launch]
-        rows = np.array([tasks[position].row for position in positions], np.int32)
+        numbers = np.array([tasks[position].number for position in positions], np.int32)
         members = [tasks[position].anonymous() for position in positions]
-        results.update(zip(positions, flat.update(members, table, rows, **mode), strict=True))
+        results.update(zip(positions, flat.update(members, table, numbers, **mode), strict=True))
     return [results[position] for position in range(len(tasks))]
 
 

@@ -124,7 +124,7 @@ def _for_each_cut(
 
 @functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
 def update(
-    tasks: list[Task], table: ScalarTable, rows: jax.Array, *, in_place: bool, interpret: bool
+    tasks: list[Task], table: ScalarTable, numbers: jax.Array, *, in_place: bool, interpret: bool
 ) -> list[Arrays]:
     first, plan = tasks[0], _plan(tasks, _LOADS_PER_THREAD)
     results = first.result_dtypes(table.example())
@@ -134,20 +134,20 @@ def update(
     ]
     overwritten, read_only, fresh = map(list, zip(*places, strict=True))
 
-    def kernel(program: jax.Array, words: Any, rows: Any, inputs: Any, *outputs: Any) -> None:
+    def kernel(program: jax.Array, words: Any, numbers: Any, inputs: Any, *outputs: Any) -> None:
         enabled = table.is_enabled(words)
 
         def work(cut: _Cut, tiles: tiling.Pass) -> None:
             def load(member: int, start: jax.Array) -> tuple[Arrays, jax.Array, jax.Array]:
                 refs = inputs[member] | overwritten[member]
                 index = start if first.strides is None else cut.index(tasks[member], start)
-                return {k: cut.load(ref, start) for k, ref in refs.items()}, index, rows[member]
+                return {k: cut.load(ref, start) for k, ref in refs.items()}, index, numbers[member]
 
-            values, index, row = _on_own_array(program, tiles, load)
+            values, index, number = _on_own_array(program, tiles, load)
             tile = cut.tile(index)
             if cut.vector > 1 and not interpret:
                 tile = tile._replace(divide=memory.quick_division(cut.layout))
-            new = first.body(values, table.read(words, row), tile)
+            new = first.body(values, table.read(words, number), tile)
             new = new if in_place else memory.unless_skipped(enabled, new, values)
 
             def store(member: int, start: jax.Array) -> None:
@@ -159,7 +159,7 @@ def update(
         pl.when(enabled if in_place else True)(lambda: _for_each_cut(program, plan, work))
 
     run = memory.launch(kernel, _programs(plan), fresh, name="update", interpret=interpret)
-    written = run(table.words, rows, read_only)
+    written = run(table.words, numbers, read_only)
     return [
         {
             name: x.reshape(task.blocks[name].shape if name in task.blocks else task.shape)

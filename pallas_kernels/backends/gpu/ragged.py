@@ -23,7 +23,7 @@ _ROWS = 32
 
 @functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
 def update(
-    task: Task, table: ScalarTable, row: jax.Array, *, in_place: bool, interpret: bool
+    task: Task, table: ScalarTable, number: jax.Array, *, in_place: bool, interpret: bool
 ) -> Arrays:
     """Runs a task of at least `WARPS` rows and `BLOCK` columns."""
     width = task.shape[-1]
@@ -66,8 +66,8 @@ def update(
             present = old[name] if name in overwritten else load(name, ref)
             memory.store(window(name, ref), memory.select(keep, new[name], present))
 
-    def kernel(program: jax.Array, words: Any, row: Any, inputs: Any, outputs: Any) -> None:
-        scalars, enabled = table.read(words, row[0]), table.is_enabled(words)
+    def kernel(program: jax.Array, words: Any, number: Any, inputs: Any, outputs: Any) -> None:
+        scalars, enabled = table.read(words, number[0]), table.is_enabled(words)
         i, j = lax.div(program, jnp.int32(across)), lax.rem(program, jnp.int32(across))
         deep = 1 + (i == down - 1).astype(jnp.int32) * int(height % tall > 0)
         wide = 1 + (j == across - 1).astype(jnp.int32) * int(width % BLOCK > 0)
@@ -80,6 +80,6 @@ def update(
                 update_window(i + lax.div(n, wide), j + lax.rem(n, wide), *refs, scalars, enabled)
 
     run = memory.launch(kernel, down * across, fresh, name="update_rows", interpret=interpret)
-    written = run(table.words, row, read_only)
+    written = run(table.words, number, read_only)
     written |= {name: jax.freeze(ref) for name, ref in overwritten.items()}
     return {name: x.reshape(*task.shape[:-1], -1) for name, x in written.items()}

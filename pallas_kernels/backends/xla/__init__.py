@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from pallas_kernels.backends.xla import ordering
 from pallas_kernels.backends.xla.whole import evaluate
 from pallas_kernels.target import Target
-from pallas_kernels.task import Arrays, Scalars, Task, add, of_row
+from pallas_kernels.task import Arrays, Scalars, Task, add, of_task
 
 _evaluate = jax.jit(evaluate)  # Equal tasks share one trace.
 
@@ -39,7 +39,7 @@ def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]
     def run_one(task: Task) -> Arrays:
         is_large = isinstance(task.size, int) and task.size >= ordering.FEWEST_TO_ORDER
         how = ordering.evaluate_in_order if is_large and _steers(target) else _evaluate
-        return how(task.anonymous(), of_row(scalars, task.row))
+        return how(task.anonymous(), of_task(scalars, task.number))
 
     return [run_one(task) for task in tasks]
 

@@ -31,7 +31,7 @@ def whole_tile(shape: tuple[int, ...], strides: tuple[int, ...] | None = None) -
 
 
 def evaluate(task: Task, scalars: Scalars) -> Arrays:
-    """The task's results, given the scalars of its own row."""
+    """The task's results, given its own scalars."""
     operands = task.operands
     results = task.body(operands, scalars, whole_tile(task.shape, task.strides))
     if ENABLED not in scalars:

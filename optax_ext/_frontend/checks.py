@@ -1,31 +1,38 @@
 """Checks of single arguments. Traced values pass, since nothing is known about them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+T = TypeVar("T")
+Number = float | jax.Array
 
-def one_of(name: str, value: Any, allowed: Sequence[Any]) -> Any:
+
+def one_of(name: str, value: T, allowed: Sequence[object]) -> T:
     if isinstance(value, jax.core.Tracer) or value not in allowed:
         raise ValueError(f"{name}={value!r} is not supported. Pass one of {list(allowed)}.")
     return value
 
 
-def dtype_name(name: str, value: Any, allowed: Sequence[str | None]) -> str | None:
+def flag(name: str, value: object) -> bool:
+    return bool(one_of(name, value, (False, True)))
+
+
+def dtype_name(name: str, value: object, *allowed: str) -> str | None:
     """The name of a dtype that was given by name or as an object."""
     if isinstance(value, jax.Array):
         raise TypeError(
             f"{name} must be a dtype, but is an array. optax.inject_hyperparams takes a dtype "
             f'object for a schedule: pass the dtype\'s name, or static_args="{name}".'
         )
-    is_dtype = isinstance(value, np.dtype | type)
-    return one_of(name, jnp.dtype(value).name if is_dtype else value, allowed)
+    value = jnp.dtype(value).name if isinstance(value, np.dtype | type) else value
+    return None if one_of(name, value, (None, *allowed)) is None else str(value)
 
 
-def scalar(name: str, value: Any) -> Any:
+def scalar(name: str, value: object) -> Number:
     """A real scalar: a Python number if the host holds it, else the array."""
     if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number, not {value!r}.")
@@ -35,29 +42,29 @@ def scalar(name: str, value: Any) -> Any:
     return value.real if isinstance(value, jax.Array) else np.asarray(value).real.item()
 
 
-def single(value: Any) -> Any:
+def single(value: object) -> object:
     """Accepts shape (1,) for a scalar, as PyTorch's and Paddle's loss scalers give it."""
-    return value.reshape(()) if getattr(value, "shape", None) == (1,) else value
+    return value[0] if isinstance(value, np.ndarray | jax.Array) and value.shape == (1,) else value
 
 
-def non_negative(name: str, value: Any, remedy: str = "") -> Any:
+def non_negative(name: str, value: object, remedy: str = "") -> Number:
     value = scalar(name, value)
     if not isinstance(value, jax.core.Tracer) and not 0 <= float(value) < np.inf:
         raise ValueError(f"{name}={value} must be finite and at least 0. {remedy}".strip())
     return value
 
 
-def positive(name: str, value: Any) -> Any:
+def positive(name: str, value: object) -> Number:
     value = scalar(name, value)
     if not isinstance(value, jax.core.Tracer) and not float(value) > 0:
         raise ValueError(f"{name}={value} must be above 0. Pass None to go without.")
     return value
 
 
-def decay_rate(name: str, value: Any) -> Any:
-    if getattr(value, "dtype", None) in (jnp.bfloat16, jnp.float16):
+def decay_rate(name: str, value: object) -> Number:
+    if (dtype := getattr(value, "dtype", None)) in (jnp.bfloat16, jnp.float16):
         raise ValueError(
-            f"{name} is {value.dtype}, which is too coarse for a decay rate (0.999 becomes 1 in "
+            f"{name} is {dtype}, which is too coarse for a decay rate (0.999 becomes 1 in "
             "bfloat16). Pass a float32; with optax.inject_hyperparams, set "
             "hyperparam_dtype=jnp.float32."
         )
@@ -67,12 +74,9 @@ def decay_rate(name: str, value: Any) -> Any:
     return value
 
 
-def seed(value: Any) -> Any:
+def seed(value: object) -> np.uint32 | jax.Array:
     if isinstance(value, int | np.integer):
         return np.uint32(int(value) % 2**32)
-    if (
-        not (isinstance(value, jax.Array) and jnp.issubdtype(value.dtype, jnp.integer))
-        or value.ndim
-    ):
+    if not isinstance(value, jax.Array) or value.dtype.kind not in "iu" or value.ndim:
         raise TypeError(f"seed must be one integer, not {value!r}.")
     return value

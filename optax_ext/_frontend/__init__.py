@@ -1,0 +1,1 @@
+"""From the user's trees and options to a checked plan for each leaf."""

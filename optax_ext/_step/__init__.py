@@ -1,0 +1,1 @@
+"""Reaches this library's transformations inside any Optax chain."""

@@ -1,0 +1,122 @@
+"""`explain`: which backend `step` takes for each leaf, and why."""
+
+import collections
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import optax
+from jax.sharding import AbstractMesh, Sharding
+
+from optax_ext._frontend.trees import PyTree, Tree, is_array, is_inexact
+from optax_ext._step.listener import Work
+from optax_ext._step.rehearsal import Application, shardings_by_path
+from optax_ext.formats.weight import UPDATE
+from pallas_kernels.dispatch import Choice
+from pallas_kernels.target import Target
+
+
+class Entry(NamedTuple):
+    path: str
+    shape: tuple[int, ...]
+    dtype: str
+    backend: str
+    state_bytes: int
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """One entry for each leaf. Print it for a summary, and a table of the leaves that are alike."""
+
+    leaves: tuple[Entry, ...]
+
+    def __repr__(self) -> str:
+        groups = collections.defaultdict(list)
+        for entry in self.leaves:
+            groups[entry.dtype, entry.backend, entry.reason].append(entry)
+        table = [("leaves", "parameters", "state bytes", "dtype", "backend", "why")]
+        for likeness, entries in groups.items():
+            names = entries[0].path + f" and {len(entries) - 1} more" * (len(entries) > 1)
+            table.append((names, *(f"{total:,}" for total in _totals(entries)), *likeness))
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        (size, state), counts = (
+            _totals([*self.leaves]),
+            collections.Counter(x.backend for x in self.leaves),
+        )
+        backends = ", ".join(f"{count} {backend}" for backend, count in counts.items())
+        total = f"{size:,} parameters, {state:,} bytes of state ({state / max(size, 1):.2f} each)"
+        return "\n".join([f"{total}; leaves: {backends or 'none'}", *lines])
+
+
+def _totals(entries: list[Entry]) -> tuple[int, int]:
+    return sum(math.prod(x.shape) for x in entries), sum(x.state_bytes for x in entries)
+
+
+def _devices(params: Tree, shardings: PyTree) -> list[jax.Device]:
+    placed = [x for x in params.leaves if not isinstance(x, jax.core.Tracer)]
+    known = [*(getattr(x, "sharding", None) for x in placed), *jax.tree.leaves(shardings)]
+    concrete = [x for x in known if not isinstance(getattr(x, "mesh", None), AbstractMesh)]
+    devices = {device for x in concrete if isinstance(x, Sharding) for device in x.device_set}
+    default = jax.config.jax_default_device
+    return [*devices] or [jax.devices(default)[0] if isinstance(default, str | None) else default]
+
+
+def _choice(work: Work, devices: list[jax.Device]) -> Choice:
+    job, placement = work.job, work.job.runs_on
+    shard = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(placement.local_shape(x.shape), x.dtype), job
+    )
+    partitioned = len(devices) > 1 and not placement.needs_shard_map
+    target = Target.of_device(devices[0], partitioned=partitioned, interpret=work.request.interpret)
+    choice = work.request.choose(shard.task(0, work.request)[0], work.scalars.flat(), target)
+    if placement != job.placement:
+        return Choice(choice.backend, "its shards cut through blocks of 32 along the last axis")
+    if UPDATE in job.results:
+        return Choice(choice.backend, f"its update is applied in a second pass; {choice.reason}")
+    return choice
+
+
+def explain(
+    tx: optax.GradientTransformation, params: PyTree, *, shardings: PyTree = None, **extra: object
+) -> Report:
+    """Reports for each leaf the backend that a jitted `step` takes, why, and its state bytes.
+
+    Nothing is computed. The platform is that of the parameters' devices, or else the default one.
+
+    Args:
+        tx: Any Optax transformation.
+        params: The parameters, as arrays or as `jax.ShapeDtypeStruct`s.
+        shardings: As for `step`.
+        **extra: Any arguments that `tx.update` requires.
+
+    Returns:
+        A report to print. Its `leaves` has each leaf's `path`, `shape`, `dtype`, `backend`,
+        `state_bytes` and `reason`.
+    """
+    tree, choices, sizes = Tree.of(params), dict[str, Choice](), collections.Counter[str]()
+    devices = _devices(tree, shardings)
+
+    def trace(params: PyTree) -> None:
+        traced = Tree.of(params)
+        by_path = shardings_by_path(traced, shardings)
+        for call in Application(tx, params, tx.init(params), traced, by_path, extra).apply()[2]:
+            for work in call.work():
+                choices[work.path] = _choice(work, devices)
+                sizes[work.path] += work.state_bytes
+
+    jax.eval_shape(trace, tree.build(x if is_array(x) else None for x in tree.leaves))
+    foreign = Choice("xla", "no optax_ext transformation takes it, so its state is not counted")
+    entries = []
+    for path, param in zip(tree.paths, tree.leaves, strict=True):
+        if is_array(param):
+            otherwise = (
+                foreign
+                if is_inexact(param)
+                else Choice("none", "it is not a float, so it is left alone")
+            )
+            kind, (backend, reason) = jax.typeof(param), choices.get(path, otherwise)
+            entries.append(Entry(path, kind.shape, str(kind.dtype), backend, sizes[path], reason))
+    return Report(tuple(entries))

@@ -1,0 +1,83 @@
+"""Unscaling, clipping and skipping, from one read of the gradients."""
+
+import functools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext._frontend.options import Guards
+from optax_ext._frontend.row_grad import RowGrad
+from optax_ext._update import jobs
+from optax_ext._update.jobs import GRAD, Job
+from optax_ext._update.scalars import StepScalars
+from optax_ext.formats.floats import widened
+from optax_ext.rules.base import root
+from pallas_kernels.dispatch import Request
+from pallas_kernels.sharding import Placement
+from pallas_kernels.task import Arrays, Scalars, Tile
+
+_SHRINK = 2.0**-90
+"""After this factor, the squares of 2**50 finite float32 values still have a finite sum."""
+
+
+class Squares(NamedTuple):
+    """Sums of squared gradients. The shrunk one is finite exactly if all gradients are."""
+
+    plain: jax.Array
+    shrunk: jax.Array
+
+    def norm(self) -> tuple[jax.Array, jax.Array]:
+        """The norm times a factor that keeps it finite, and that factor."""
+        overflowed = ~jnp.isfinite(self.plain)
+        shrink = jnp.where(overflowed, _SHRINK, 1).astype(self.plain.dtype)
+        return root(jnp.where(overflowed, self.shrunk, self.plain)), shrink
+
+
+def _squares(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+    grad = jnp.abs(operands[GRAD]) if operands[GRAD].dtype.kind == "c" else operands[GRAD]
+    grad = grad.astype(widened(grad.dtype))
+    shrunk = grad * _SHRINK
+    return Squares(grad * grad, shrunk * shrunk)._asdict()
+
+
+def reading(grad: jax.Array | RowGrad, shape: tuple[int, ...], placement: Placement) -> Job:
+    """The job that reads one gradient for the norm."""
+    return Job({}, grad, _squares, shape, placement, lazy=True)
+
+
+def sum_of_squares(readings: Sequence[Job], request: Request) -> Squares:
+    return (
+        Squares(**jobs.total(readings, request)) if readings else Squares(*jnp.zeros(2, "float32"))
+    )
+
+
+def largest_safe_norm(dtypes: Iterable[np.dtype]) -> float:
+    """Gradients within this norm cannot overflow moments that are kept in these dtypes."""
+    limits = [float(jnp.finfo(x).max) for x in dtypes if jnp.issubdtype(x, jnp.inexact)]
+    # Only a first moment is ever kept in float16. Any other may be a mean of squares.
+    return min((x if x < 2**16 else x**0.5 / 1.01 for x in limits), default=np.inf)
+
+
+def guard(
+    guards: Guards, readings: Sequence[Job], request: Request, dtype: np.dtype, safe_norm: float
+) -> tuple[StepScalars, Squares | None]:
+    """The factors on the gradients and whether the step takes place; and the sums, if needed."""
+    scale = jnp.asarray(1 if guards.grad_scale is None else guards.grad_scale, dtype)
+    step = StepScalars({}, grad_factor=None if guards.grad_scale is None else 1 / scale)
+    go, squares = [~jnp.asarray(flag, bool) for flag in guards.skips], None
+    if guards.skip_nonfinite or guards.clip_norm is not None:
+        squares = sum_of_squares(readings, request)
+        norm, shrink = (x.astype(dtype) for x in squares.norm())
+        factor = 1 / (shrink * scale)
+        if guards.clip_norm is not None:
+            # Two factors together unscale and clip. One alone could underflow.
+            limit = jnp.asarray(guards.clip_norm, dtype)
+            within = norm <= limit * shrink * scale
+            factor = jnp.where(within, factor, limit / jnp.where(within, 1, norm))
+            step = step._replace(grad_shrink=shrink, grad_factor=factor)
+        if guards.skip_nonfinite:
+            go += [jnp.isfinite(scale), jnp.isfinite(1 / scale), norm * jnp.abs(factor) < safe_norm]
+    return step._replace(enabled=functools.reduce(jnp.logical_and, go) if go else None), squares

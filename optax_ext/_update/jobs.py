@@ -1,0 +1,161 @@
+"""Runs bodies over whole leaves, by making a backend's task of each device's shard."""
+
+import collections
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec
+
+from optax_ext._frontend.plan import STATIC
+from optax_ext._frontend.row_grad import RowGrad
+from optax_ext._frontend.trees import PyTree
+from optax_ext._update import rows
+from optax_ext._update.scalars import INDEX, StepScalars
+from optax_ext.formats.storage import is_scale
+from optax_ext.formats.weight import UPDATE
+from pallas_kernels import dispatch, sharding
+from pallas_kernels.dispatch import Request
+from pallas_kernels.sharding import Placement
+from pallas_kernels.task import Arrays, Body, Task, add, strided_index, wrap_int32
+
+GRAD = "grad"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A body and its operands, however they are split over devices."""
+
+    arrays: Arrays
+    grad: jax.Array | RowGrad | None
+    """The operand `GRAD`, which may be sparse."""
+    body: Body = dataclasses.field(metadata=STATIC)
+    shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
+    placement: Placement = dataclasses.field(metadata=STATIC)
+    results: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
+    noisy: bool = dataclasses.field(default=False, metadata=STATIC)
+    lazy: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether only the rows that a sparse gradient names are worked on."""
+
+    @property
+    def runs_on(self) -> Placement:
+        """The placement, or a blank one if it cuts through blocks."""
+        has_blocks = any(map(is_scale, (*self.arrays, *self.results)))
+        return self.placement.for_blocks(self.shape) if has_blocks else self.placement
+
+    def specs_of(self, names: Iterable[str]) -> PyTree:
+        own = self.placement
+        return {name: own.blocks_spec(self.shape) if is_scale(name) else own.spec for name in names}
+
+    def specs(self) -> "Job":
+        """How each of the arrays is split. Every device gets all ids of a `RowGrad`."""
+        grad: PyTree = None if self.grad is None else self.placement.spec
+        if isinstance(self.grad, RowGrad):
+            rows_spec: PyTree = PartitionSpec(*[None] * jnp.ndim(self.grad.ids), *grad[1:])
+            grad = RowGrad(PartitionSpec(), rows_spec)  # type: ignore[arg-type]
+        return dataclasses.replace(self, grad=grad, arrays=self.specs_of(self.arrays))
+
+    def task(self, number: int, request: Request) -> tuple[Task, jax.Array | None]:
+        """The task for this device's shard, and the ids of its rows if it covers only some."""
+        shape, grad, arrays, ids = (
+            self.runs_on.local_shape(self.shape),
+            self.grad,
+            self.arrays,
+            None,
+        )
+        strides = self.runs_on.strides(shape) if self.noisy else None
+        if isinstance(grad, RowGrad):
+            ids, grad = rows.merged(grad, shape[0], self.runs_on.shard_index(0) * shape[0])
+            if not self.lazy or not shape[0]:
+                ids, grad = None, rows.scatter(jnp.zeros(shape, grad.dtype), ids, grad, request)
+            else:
+                arrays = {name: x.at[ids].get(mode="clip") for name, x in arrays.items()}
+                if strides is not None:
+                    starts = ids.reshape(-1, *[1] * (grad.ndim - 1)) * wrap_int32(strides[0])
+                    arrays[INDEX] = starts + strided_index(grad.shape, (0, *strides[1:]))
+                    strides = None
+        elements = {name: x for name, x in arrays.items() if not is_scale(name)}
+        blocks = {name: x for name, x in arrays.items() if is_scale(name)}
+        elements |= {} if grad is None else {GRAD: grad}
+        fusible = UPDATE in self.results or (ids is not None and bool(self.results))
+        return Task(elements, blocks, self.body, strides, number, fusible), ids
+
+    def finished(
+        self, results: Arrays, ids: jax.Array | None, step: StepScalars, request: Request
+    ) -> Arrays:
+        """The shard's new arrays, from its task's results."""
+        tables = dict(self.arrays)
+        if UPDATE in results:
+            # Adding -0 leaves every parameter bit for bit as it was.
+            nothing = -jnp.zeros((), results[UPDATE].dtype)
+            if step.enabled is not None:
+                results = results | {UPDATE: jnp.where(step.enabled, results[UPDATE], nothing)}
+            if ids is not None:
+                tables[UPDATE] = jnp.full(self.runs_on.local_shape(self.shape), nothing)
+        if ids is None:
+            return results
+        return {name: rows.scatter(tables[name], ids, x, request) for name, x in results.items()}
+
+
+def _by_mesh(jobs: Sequence[Job]) -> list[dict[int, Job]]:
+    """The jobs, by their numbers, in groups that can share one call of `on_shards`."""
+    groups = collections.defaultdict[object, dict[int, Job]](dict)
+    for number, job in enumerate(jobs):
+        groups[job.runs_on.mesh, job.runs_on.needs_shard_map][number] = job
+    return list(groups.values())
+
+
+def _run_shards(jobs: dict[int, Job], step: StepScalars, request: Request) -> dict[int, Arrays]:
+    if step.noise_key is not None:
+        # The noise hashes key + index, so this makes each shard's indices global.
+        shards = {n: (x.runs_on, x.runs_on.local_shape(x.shape)) for n, x in jobs.items()}
+        step = step._replace(
+            noise_key=step.noise_key + sharding.origins(shards, len(step.noise_key))
+        )
+    tasks, ids = zip(*(job.task(number, request) for number, job in jobs.items()), strict=True)
+    results = dispatch.run(list(tasks), step.flat(), request)
+    return {
+        number: job.finished(result, own_ids, step, request)
+        for (number, job), result, own_ids in zip(jobs.items(), results, ids, strict=True)
+    }
+
+
+def run(jobs: Sequence[Job], step: StepScalars, request: Request) -> list[Arrays]:
+    """Each job's results."""
+    results: dict[int, Arrays] = {}
+    for group in _by_mesh(jobs):
+        results |= sharding.on_shards(
+            functools.partial(_run_shards, request=request),
+            group[min(group)].runs_on,
+            (group, step),
+            ({number: job.specs() for number, job in group.items()}, PartitionSpec()),
+            {number: job.specs_of(job.results) for number, job in group.items()},
+        )
+    return [results[number] for number in range(len(jobs))]
+
+
+def _total_of_shards(jobs: list[Job], request: Request) -> Arrays:
+    by_axes = collections.defaultdict(list)
+    for job in jobs:
+        if job.placement.is_blind():
+            raise ValueError(
+                "The global norm needs to know which gradients are shards, which pmap and "
+                "shard_map(check_vma=False) hide. Use check_vma=True, or pass shardings= to "
+                "optax_ext.step (PartitionSpec() if every device holds whole parameters)."
+            )
+        task, _ = job.task(0, request)
+        by_axes[tuple(sorted(job.placement.splitting_axes(task.elements[GRAD])))].append(task)
+    return add([lax.psum(dispatch.total(tasks, request), axes) for axes, tasks in by_axes.items()])
+
+
+def total(jobs: Sequence[Job], request: Request) -> Arrays:
+    """The sum of each result over all elements of one or more jobs."""
+    local, sums = functools.partial(_total_of_shards, request=request), []
+    for group in (list(group.values()) for group in _by_mesh(jobs)):
+        specs = [job.specs() for job in group]
+        sums.append(sharding.on_shards(local, group[0].runs_on, [group], [specs], PartitionSpec()))
+    return add(sums)

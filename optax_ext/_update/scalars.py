@@ -1,0 +1,63 @@
+"""The numbers that a step computes once, and then hands to the body of every leaf."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ext.formats.bits import scramble
+from pallas_kernels.task import Arrays, Scalars, Tile
+
+INDEX = "index"
+"""An operand that gives each element's position, where the tile cannot."""
+
+_LARGEST_COUNT, _NOISE_PERIOD = 2**31 - 1, 2**16
+
+
+class StepScalars(NamedTuple):
+    """Each has shape (), or one value for each job. A stage whose scalar is None is left out."""
+
+    own: Scalars
+    """What only the maths in the body understands."""
+    enabled: jax.Array | None = None
+    grad_shrink: jax.Array | None = None
+    grad_factor: jax.Array | None = None
+    rate: jax.Array | None = None
+    decay: jax.Array | None = None
+    mask: jax.Array | None = None
+    noise_key: jax.Array | None = None
+
+    def flat(self) -> Scalars:
+        """As the backends take them."""
+        return self.own | {k: x for k, x in self._asdict().items() if k != "own" and x is not None}
+
+    @classmethod
+    def of(cls, flat: Scalars) -> "StepScalars":
+        own = {name: x for name, x in flat.items() if name not in cls._fields}
+        return cls(own, **{name: x for name, x in flat.items() if name in cls._fields})
+
+    def prepared(self, grad: jax.Array) -> jax.Array:
+        """The gradient, unscaled and clipped."""
+        for factor in (self.grad_shrink, self.grad_factor):
+            grad = grad if factor is None else grad * factor.astype(grad.dtype)
+        return grad
+
+    def noise(self, operands: Arrays, tile: Tile) -> jax.Array:
+        assert self.noise_key is not None
+        return scramble((operands[INDEX] if INDEX in operands else tile.index()) + self.noise_key)
+
+
+def next_count(count: jax.Array, *, seeds_noise: bool = False) -> jax.Array:
+    """Stops at the int32 limit. Noise must not stop, so a count that seeds it circles there."""
+    following = jnp.asarray(optax.safe_increment(count))
+    if seeds_noise:
+        return jnp.where(count == _LARGEST_COUNT, count - (_NOISE_PERIOD - 1), following)
+    return following
+
+
+def noise_keys(seed: jax.Array, count: jax.Array, positions: Sequence[int]) -> jax.Array:
+    step_key = scramble(scramble(seed.astype(jnp.int32)) + count)
+    return scramble(step_key + np.array(positions, np.int32))

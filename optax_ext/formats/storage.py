@@ -1,0 +1,128 @@
+"""Which formats hold a leaf's state, and the way between stored arrays and plain floats."""
+
+import dataclasses
+import functools
+import math
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext.formats.base import MaybeArray, SlotFormat
+from optax_ext.formats.bits import Noise, stream
+from optax_ext.formats.floats import Floats, widened
+from optax_ext.formats.log_codes import LogCodes
+from optax_ext.formats.ratio_codes import RatioCodes
+from optax_ext.formats.weight import MASTER, WeightFormat
+from optax_ext.rules.base import Rule, Slot
+from pallas_kernels.task import Arrays, Scalars, Tile, blocks_shape
+
+_FEWEST_FOR_CODES = 4096
+
+
+def scale_name(slot: str) -> str:
+    return f"{slot}_scale"
+
+
+def is_scale(name: str) -> bool:
+    return name.endswith("_scale")
+
+
+@dataclasses.dataclass(frozen=True)
+class Formats:
+    """The formats of one leaf."""
+
+    weight: WeightFormat
+    slots: tuple[tuple[Slot, SlotFormat], ...]
+    """A slot comes after the one that bounds it."""
+
+    def layout(self, shape: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
+        """The shape and dtype of each stored array."""
+        layout = {MASTER: (shape, self.weight.master.dtype)} if self.weight.master else {}
+        for slot, format in self.slots:
+            layout[slot.name] = shape, format.dtype
+            if format.scale_dtype is not None:
+                layout[scale_name(slot.name)] = blocks_shape(shape), format.scale_dtype
+        return layout
+
+    def decode(self, stored: Arrays, tile: Tile) -> Arrays:
+        """The slots, as floats."""
+        values: Arrays = {}
+        for slot, format in self.slots:
+            scale, bound = stored.get(scale_name(slot.name)), values.get(slot.bounded_by or "")
+            values[slot.name] = format.decode(stored[slot.name], scale, tile, bound)
+        return values
+
+    def encode(self, values: Arrays, noise: Noise, tile: Tile, scalars: Scalars) -> Arrays:
+        stored: Arrays = {}
+        as_stored: dict[str | None, MaybeArray] = {}
+        for number, (slot, format) in enumerate(self.slots, 1):
+            own_noise = None if noise is None or slot.is_maximum else stream(noise, number)
+            bound = as_stored.get(slot.bounded_by, scalars.get(slot.added_to or ""))
+            encoded = format.encode(values[slot.name], own_noise, tile, bound)
+            stored[slot.name], as_stored[slot.name] = encoded.stored, encoded.value
+            if encoded.scale is not None:
+                stored[scale_name(slot.name)] = encoded.scale
+        return stored
+
+
+@dataclasses.dataclass(frozen=True)
+class Storage:
+    """The options that decide a leaf's formats. Dtypes are given by name."""
+
+    master_weights: str | None
+    state_dtype: str | None
+    stochastic: bool
+    slot_dtypes: tuple[tuple[str, str | None], ...] = ()
+    """The slots that have an option of their own. With None, one follows `state_dtype`."""
+
+    @property
+    def tags(self) -> dict[str, str]:
+        """Orbax would cast one kind of master bits to the other, so the state names its kind."""
+        kind = self.master_weights
+        return {"master_weights": kind} if kind and kind != "float32" else {}
+
+    def weight(self, dtype: np.dtype, path: str) -> WeightFormat:
+        if dtype.itemsize < 2:
+            raise TypeError(f"Parameter {path} is {dtype}, too narrow to train. Use bfloat16.")
+        if dtype == jnp.float16 and self.tags:
+            raise ValueError(
+                f'Parameter {path} is float16, but master_weights="{self.master_weights}" extends '
+                'only bfloat16. Use master_weights="float32", or make the parameter bfloat16.'
+            )
+        return WeightFormat.of(dtype, self.master_weights)
+
+    def formats(self, rule: Rule, shape: tuple[int, ...], dtype: np.dtype, path: str) -> Formats:
+        """The formats of a floating-point or complex leaf."""
+        for slot, name in self.slot_dtypes:
+            if name and dtype.kind == "c" != jnp.dtype(name).kind:
+                warnings.warn(
+                    f'{slot}_dtype="{name}" would lose the imaginary part of {path}, so its {slot} '
+                    f'stays {dtype}. Pass {slot}_dtype="complex64" for complex leaves.',
+                    stacklevel=2,
+                )
+        # The size matters only to codes, and may be symbolic under jax.export.
+        coded = self.state_dtype == "int8" and math.prod(shape) >= _FEWEST_FOR_CODES
+        return _formats(self, rule, self.weight(dtype, path), coded)
+
+
+def _slot_format(rule: Rule, slot: Slot, name: str | None, dtype: np.dtype) -> SlotFormat:
+    asked = widened(dtype) if name is None else jax.dtypes.canonicalize_dtype(name)
+    if dtype.kind == "c":
+        is_real = rule.couples_complex_parts and not slot.signed
+        return Floats(jnp.finfo(dtype).dtype if is_real else asked if asked.kind == "c" else dtype)
+    if name == "int8":
+        return RatioCodes() if slot.signed else LogCodes()
+    return Floats(jnp.finfo(asked).dtype)
+
+
+@functools.lru_cache(maxsize=1024)
+def _formats(storage: Storage, rule: Rule, weight: WeightFormat, coded: bool) -> Formats:
+    usual, dtype = storage.state_dtype, weight.dtype
+    usual = None if usual == "int8" and (not coded or dtype == jnp.float64) else usual
+    slots = sorted(rule.slots, key=lambda slot: slot.bounded_by is not None)
+    names = dict(storage.slot_dtypes)
+    return Formats(
+        weight, tuple((x, _slot_format(rule, x, names.get(x.name) or usual, dtype)) for x in slots)
+    )

@@ -11,8 +11,8 @@ import optax
 
 import optax_ext
 from benchmarks import trees
+from benchmarks.compiled import update_and_apply
 from benchmarks.contenders import JaxContender, TorchContender, torch_is_usable, with_float32_copy
-from benchmarks.offline import update_and_apply
 from benchmarks.storage import COMPACT, TORCH_STORAGE
 from examples import train_lm
 

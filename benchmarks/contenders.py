@@ -9,6 +9,8 @@ import jax
 import numpy as np
 import optax
 
+from benchmarks.compiled import peak_bytes
+
 Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
@@ -26,13 +28,9 @@ class JaxContender:
         start = time.perf_counter()
         donated = jax.jit(lambda carry, inputs: step(inputs, carry[1], carry[0]), donate_argnums=0)
         self._step = donated.lower(self._carry, inputs).compile()
-        compile_seconds, memory = time.perf_counter() - start, self._step.memory_analysis()
-        peak = (
-            memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-        )
         self.facts = {
-            "compile_seconds": round(compile_seconds, 2),
-            "peak_bytes": peak - memory.alias_size_in_bytes,
+            "compile_seconds": round(time.perf_counter() - start, 2),
+            "peak_bytes": peak_bytes(self._step),
         }
         self.least_traffic = 2 * _bytes(self._carry) + _bytes(inputs)
 

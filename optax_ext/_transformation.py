@@ -32,6 +32,10 @@ class Optimizer:
     guards: Guards
     seed: np.uint32 | jax.Array
 
+    @property
+    def aims_at_weights(self) -> bool:
+        return self.descent is not None
+
     def init(self, params: PyTree) -> State:
         tree = Tree.of(params)
         with listening(NOBODY):
@@ -62,6 +66,9 @@ class Optimizer:
         ]
         plans = [plan for plan in planned if plan]
         positions, guards = [plan.position for plan in plans], self.guards.for_call(extra)
+
+        if options.request.backend != "xla":
+            plans = [plan.from_origin(is_read_twice=guards.needs_norm) for plan in plans]
 
         writes_params = listener.wants_params() and has_rate and params is not None
         mode = Mode(options, has_rate, bool(descent and descent.decoupled), writes_params)

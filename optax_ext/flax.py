@@ -2,13 +2,12 @@
 
 from typing import Self, TypeVar
 
-import jax
 from flax import nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from optax_ext._frontend.options import STEP_ARGUMENTS
-from optax_ext._frontend.trees import PyTree, Tree
+from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext._step.masters import read_masters
 from optax_ext._step.step import step
 
@@ -17,7 +16,7 @@ __all__ = ["Optimizer", "TrainState"]
 M = TypeVar("M", bound=nnx.Module)
 
 
-def _exact(params: PyTree, state: PyTree) -> list[jax.Array]:
+def _exact(params: PyTree, state: PyTree) -> list[Leaf]:
     masters = read_masters(state, params)
     return [masters.get(name, x) for name, x in Tree.of(params).by_name.items()]
 

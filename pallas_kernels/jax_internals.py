@@ -4,15 +4,21 @@
 `lax.platform_dependent` would trace every kernel on every platform, and shows neither the chip
 nor the number of devices. A primitive's lowering rule sees both. Under `vmap` and
 differentiation the primitive dissolves into the portable code, which needs no further rules.
+
+`producer` reads a trace that is still being recorded. Where JAX shows nothing it returns None,
+which costs speed and never changes a result.
 """
 
+import dataclasses
+import functools
 import traceback
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
-from jax.extend.core import Primitive, jaxpr_as_fun
+import numpy as np
+from jax.extend.core import Literal, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import ManualAxisType
 
@@ -20,6 +26,53 @@ from pallas_kernels.target import Target
 
 T = TypeVar("T")
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Inner:
+    """A value inside a function that the traced program calls."""
+
+    variable: Any
+    jaxpr: Any
+    arguments: Sequence[Any]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.variable.aval.dtype
+
+
+Value = jax.Array | _Inner
+
+
+class Operation(NamedTuple):
+    name: str
+    inputs: Sequence[Any]
+    """Each is a `Value`."""
+
+
+@functools.lru_cache(maxsize=8)
+def _equations(jaxpr: Any) -> dict[Any, Any]:
+    return {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+
+
+def producer(x: Value) -> Operation | None:
+    """The operation that computes a value, looking into jitted and rematerialised functions."""
+    if isinstance(x, _Inner):
+        variable, jaxpr = x.variable, x.jaxpr
+        if isinstance(variable, Literal):
+            return None
+        if (equation := _equations(jaxpr).get(variable)) is None:
+            argument = dict(zip(jaxpr.invars, x.arguments, strict=True)).get(variable)
+            return None if argument is None else Operation("copy", [argument])
+        inputs = [dataclasses.replace(x, variable=each) for each in equation.invars]
+    else:
+        equation, variable = getattr(x, "parent", None), getattr(x, "val", None)
+        if not (inputs := getattr(equation, "in_tracers", [])):
+            return None
+    if equation.primitive.name not in ("jit", "remat2", "checkpoint"):
+        return Operation(equation.primitive.name, inputs)
+    callee = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
+    return producer(_Inner(callee.outvars[equation.outvars.index(variable)], callee, inputs))
 
 
 def for_target(function: Callable[..., T], *args: Any, interpret: bool = False) -> T:

@@ -1,6 +1,7 @@
 """What a backend is asked to do: one body over arrays of one shape."""
 
 import dataclasses
+import enum
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -56,6 +57,18 @@ Body = Callable[[Arrays, Scalars, Tile], Arrays]
 """A hashable, elementwise function. A result named like an operand overwrites it."""
 
 
+class Source(enum.Enum):
+    """Where a task's gradient comes from."""
+
+    ARGUMENT = enum.auto()
+    STORED = enum.auto()
+    """From the same program, which writes it to memory in any case."""
+    PRODUCT = enum.auto()
+    """Straight from a matrix product, to which a TPU can append the body."""
+    FUSIBLE = enum.auto()
+    """From elementwise work, which XLA would do in the same loop as the body."""
+
+
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Task:
@@ -69,7 +82,8 @@ class Task:
     number: int = dataclasses.field(default=0, metadata={"static": True})
     """Which of the values of a per-task scalar is this task's."""
     fusible: bool = dataclasses.field(default=False, metadata={"static": True})
-    """Whether XLA could fuse the body with its neighbours, and move fewer bytes than a kernel."""
+    """Whether XLA could fuse the body with what reads its results, and so move fewer bytes."""
+    source: Source = dataclasses.field(default=Source.ARGUMENT, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -94,8 +108,8 @@ class Task:
         return dataclasses.replace(self, elements=elements, blocks=blocks)
 
     def anonymous(self) -> "Task":
-        """The task without its number, so that equal tasks share one trace."""
-        return dataclasses.replace(self, number=0)
+        """The task without its number and source, so that equal tasks share one trace."""
+        return dataclasses.replace(self, number=0, source=Source.ARGUMENT)
 
     def result_dtypes(self, scalars: Scalars) -> dict[str, jnp.dtype]:
         def probe(operands: Arrays, scalars: Scalars) -> Arrays:

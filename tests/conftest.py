@@ -1,5 +1,6 @@
 """Runs the suite on the machine's accelerator if it has one, and else on 8 CPU devices."""
 
+import importlib.util
 import os
 from pathlib import Path
 
@@ -18,8 +19,9 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
+from benchmarks.compiled import TPUS
 from pallas_kernels.dispatch import Request
-from tests.helpers import backend_options
+from tests.helpers import HAS_GPU_KERNEL, backend_options
 
 BEYOND = {
     "cpu": {"complex64", "complex128"},
@@ -45,6 +47,18 @@ def kernel(request):
 @pytest.fixture(params=["step", "update"])
 def route(request):
     return request.param
+
+
+@pytest.fixture
+def compiler(request):
+    """Needs the compiler of the test's `chip`, or else the GPU's."""
+    chip = getattr(request.node, "callspec", None) and request.node.callspec.params.get("chip")
+    platform, module = ("tpu", "libtpu") if chip in TPUS else ("gpu", "jax_cuda13_plugin")
+    if chip != "cpu" and not (importlib.util.find_spec(module) and HAS_GPU_KERNEL):
+        missing = (
+            pytest.fail if platform in os.environ.get("REQUIRE_COMPILERS", "") else pytest.skip
+        )
+        missing(f'{module} is missing: pip install ".[compilers]" on Python 3.12')
 
 
 @pytest.fixture

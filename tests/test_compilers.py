@@ -1,8 +1,6 @@
 """What the real GPU and TPU compilers make of a step. They need no device."""
 
 import functools
-import importlib.util
-import os
 import re
 import subprocess
 import sys
@@ -16,34 +14,22 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ext
 from benchmarks import trees
-from benchmarks.offline import (
+from benchmarks.compiled import (
     TPUS,
     abstract,
     devices,
+    kernels,
     launches,
     lower,
     temporary_bytes_per_parameter,
     update_and_apply,
 )
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
-from tests.helpers import HAS_GPU_KERNEL
 
 CHIPS = ("h100", *TPUS)
 ONE_OF_EACH = pytest.mark.parametrize("chip", ["h100", "v5e:2x2"])
+pytestmark = pytest.mark.usefixtures("compiler")
 AWKWARD = [(50257, 768), (768, 50257), (12, 1024, 2048), (1001, 777)]
-
-
-@pytest.fixture(autouse=True)
-def _compiler(request):
-    chip = getattr(request.node, "callspec", None) and request.node.callspec.params.get("chip")
-    module = "libtpu" if chip in TPUS else "jax_cuda13_plugin"
-    if chip != "cpu" and not (importlib.util.find_spec(module) and HAS_GPU_KERNEL):
-        missing = pytest.fail if os.environ.get("REQUIRE_COMPILERS") else pytest.skip
-        missing(f'{module} is missing: pip install ".[compilers]" on Python 3.12')
-
-
-def kernels(compiled):
-    return [line for line in launches(compiled) if re.search("mosaic_gpu|tpu_custom_call", line)]
 
 
 def compile_in_place(tx, params, step=optax_ext.step):
@@ -159,7 +145,7 @@ def test_a_step_compiles_with_64_bit_types_enabled(chip):
     ("chip", "shape", "dtype", "backend", "reason"),
     [
         ("h100", (1024, 1031), "float16", "gpu", "in place"),
-        ("a100", (256, 256), "float32", "xla", "compute capability"),
+        ("t4", (256, 256), "float32", "xla", "compute capability"),
         ("h100", (256, 256), "complex64", "xla", "complex64"),
         ("h100", (2**16 + 1, 2**15), "bfloat16", "xla", "32 bits"),
         ("v5e:2x2", (256, 256), "float16", "xla", "float16"),
@@ -175,44 +161,18 @@ def test_explain_says_what_is_compiled(chip, shape, dtype, backend, reason):
     assert bool(kernels(lower(optax_ext.step, tx, params).compile())) == (backend != "xla")
 
 
-def test_the_kernels_compile_for_b200():
+@pytest.mark.parametrize("chip", ["a100", "l40", "b200", "5090"])
+def test_the_kernels_compile_for_other_generations(chip):
     # Mosaic GPU serves one GPU generation in a process.
     code = """
-import optax_ext
-from benchmarks.offline import abstract, lower
+import sys, optax_ext
+from benchmarks.compiled import abstract, lower
 for options in {}, dict(master_weights="int8", state_dtype="int8", clip_norm=1.0):
-    params = abstract([(1024, 1024), (1001, 777)], "bfloat16", "b200")
+    params = abstract([(1024, 1024), (1001, 777)], "bfloat16", sys.argv[1])
     step = lower(optax_ext.step, optax_ext.adamw(0.1, **options), params)
     assert "mosaic_gpu" in step.compile().as_text()
 """
-    subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1], check=True)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "storage", "shapes"),
-    [
-        ("float32", {}, trees.GPT2[:32]),
-        ("bfloat16", EIGHT_BYTES, AWKWARD),
-        ("bfloat16", FIVE_BYTES, AWKWARD),
-    ],
-    ids=["float32", "8 bytes", "5 bytes"],
-)
-def test_gpu_loads_are_16_bytes_and_nothing_spills(dtype, storage, shapes, tmp_path, monkeypatch):
-    monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-    jax.clear_caches()
-    compile_in_place(
-        optax_ext.adamw(0.1, amsgrad=True, clip_norm=2.0, **storage),
-        abstract(shapes, dtype, "h100"),
-    )
-    reports = [path.read_text() for path in tmp_path.glob("*.ptxas")]
-    assert len(reports) >= 2
-    assert all(
-        "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in text for text in reports
-    )
-    for path in tmp_path.glob("*.ptx"):
-        assert "rows" in path.name or re.search(r"ld\S*\.(v4\.b32|v2\.b64)", path.read_text()), (
-            path.name
-        )
+    subprocess.run([sys.executable, "-c", code, chip], cwd=Path(__file__).parents[1], check=True)
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,7 @@ import pytest
 
 import optax_ext
 from benchmarks import trees
-from benchmarks.offline import abstract, lower, temporary_bytes_per_parameter
+from benchmarks.compiled import abstract, lower, temporary_bytes_per_parameter
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
 from pallas_kernels.backends.cpu import geometry
 from tests import cpu_run

@@ -37,7 +37,7 @@ def test_reports_a_forced_kernel_and_what_it_leaves(kernel):
     assert report.leaves[1].reason == "it is empty"
 
 
-@pytest.mark.parametrize("capability", ["gfx942", "7.5", "8.0", "12.0"])
+@pytest.mark.parametrize("capability", ["gfx942", "7.5", "11.0"])
 def test_auto_takes_xla_on_other_gpus(capability):
     device = types.SimpleNamespace(platform="gpu", compute_capability=capability)
     task = Task({"x": jnp.ones(128)}, {}, None)

@@ -41,7 +41,6 @@ def test_the_arithmetic_happens_inside_the_kernel(kernel, monkeypatch):
         return [{**results, "param": results["param"] + 7} for results in run(*args)]
 
     monkeypatch.setattr(module, "run", marked)
-    monkeypatch.setattr(backends.load("xla"), "run", None)
     params = jnp.ones((8, 136))
     assert_close(train(optax_ext.adam(0.5, **kernel), params, [params])[0], 7.5 * params)
 

@@ -7,7 +7,7 @@ import pytest
 from jax.sharding import PartitionSpec as P
 
 import optax_ext
-from benchmarks.offline import abstract, lower, temporary_bytes_per_parameter
+from benchmarks.compiled import abstract, lower, temporary_bytes_per_parameter
 from benchmarks.storage import EIGHT_BYTES, TORCH_STORAGE
 from pallas_kernels.backends import cpu
 from pallas_kernels.backends.xla import ordering

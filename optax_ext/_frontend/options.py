@@ -50,6 +50,10 @@ class Guards:
     skips: tuple[Number, ...] = ()
     """The step is skipped if any of these is true."""
 
+    @property
+    def needs_norm(self) -> bool:
+        return self.skip_nonfinite or self.clip_norm is not None
+
     def for_call(self, extra: Mapping[str, object]) -> "Guards":
         """These guards, with the extra arguments of one call of `update`."""
         for name in extra.keys() - {*STEP_ARGUMENTS, "shardings"}:
@@ -104,4 +108,8 @@ def checked_hyperparameters(rule: Rule, given: Mapping[str, object]) -> dict[str
         hyper[name] = checks.decay_rate(name, given[name])
         # Taken from a Python float, this keeps digits that float32 would lose.
         hyper[f"one_minus_{name}"] = 1 - hyper[name]
-    return hyper
+    return {
+        k: x
+        for k, x in hyper.items()
+        if k not in rule.optional_terms or isinstance(x, jax.Array) or x
+    }

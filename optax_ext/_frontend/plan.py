@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec, Sharding
 
 from optax_ext._frontend import row_grad
 from optax_ext._frontend.options import Options
+from optax_ext._frontend.origin import origin_of
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.state import LeafState, check_leaf
 from optax_ext._frontend.trees import Leaf, is_array, is_inexact
@@ -17,7 +18,7 @@ from optax_ext.formats.floats import is_half
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import MASTER
 from pallas_kernels.sharding import Placement
-from pallas_kernels.task import Arrays
+from pallas_kernels.task import Arrays, Source
 
 STATIC = {"static": True}
 
@@ -36,6 +37,16 @@ class Plan:
     placement: Placement = dataclasses.field(metadata=STATIC)
     position: int = dataclasses.field(metadata=STATIC)
     """Among all leaves of the parameters. It seeds the leaf's noise."""
+    grad_factor: jax.Array | None = None
+    """What `grad` has yet to be multiplied by."""
+    source: Source = dataclasses.field(default=Source.ARGUMENT, metadata=STATIC)
+
+    def from_origin(self, *, is_read_twice: bool) -> "Plan":
+        """The plan that takes the gradient as it was before it was widened or scaled."""
+        if isinstance(self.grad, RowGrad):
+            return self
+        grad, factor, source = origin_of(self.grad, is_read_twice=is_read_twice)
+        return dataclasses.replace(self, grad=grad, grad_factor=factor, source=source)
 
 
 def needs_params(reason: str) -> ValueError:

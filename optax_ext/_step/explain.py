@@ -3,6 +3,7 @@
 import collections
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -15,6 +16,7 @@ from optax_ext._step.rehearsal import Application, shardings_by_path
 from optax_ext.formats.weight import UPDATE
 from pallas_kernels.dispatch import Choice
 from pallas_kernels.target import Target
+from pallas_kernels.task import Body, Source
 
 
 class Entry(NamedTuple):
@@ -36,7 +38,9 @@ class Report:
         groups = collections.defaultdict(list)
         for entry in self.leaves:
             groups[entry.dtype, entry.backend, entry.reason].append(entry)
-        table = [("leaves", "parameters", "state bytes", "dtype", "backend", "why")]
+        table: list[tuple[str, ...]] = [
+            ("leaves", "parameters", "state bytes", "dtype", "backend", "why")
+        ]
         for likeness, entries in groups.items():
             names = entries[0].path + f" and {len(entries) - 1} more" * (len(entries) > 1)
             table.append((names, *(f"{total:,}" for total in _totals(entries)), *likeness))
@@ -64,14 +68,21 @@ def _devices(params: Tree, shardings: PyTree) -> list[jax.Device]:
     return [*devices] or [jax.devices(default)[0] if isinstance(default, str | None) else default]
 
 
-def _choice(work: Work, devices: list[jax.Device]) -> Choice:
+def _choice(work: Work, devices: list[jax.Device], *, may_follow_product: bool) -> Choice:
     job, placement = work.job, work.job.runs_on
     shard = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(placement.local_shape(x.shape), x.dtype), job
     )
     partitioned = len(devices) > 1 and not placement.needs_shard_map
     target = Target.of_device(devices[0], partitioned=partitioned, interpret=work.request.interpret)
-    choice = work.request.choose(shard.task(0, work.request)[0], work.scalars.flat(), target)
+    task, _ = shard.task(0, work.request)
+    choice = work.request.choose(task, work.scalars.flat(), target)
+    if may_follow_product:
+        fused = work.request.choose(
+            dataclasses.replace(task, source=Source.PRODUCT), work.scalars.flat(), target
+        )
+        if fused != choice:
+            choice = Choice(choice.backend, f"{choice.reason}; but in a whole step, {fused.reason}")
     if placement != job.placement:
         return Choice(choice.backend, "its shards cut through blocks of 32 along the last axis")
     if UPDATE in job.results:
@@ -80,7 +91,12 @@ def _choice(work: Work, devices: list[jax.Device]) -> Choice:
 
 
 def explain(
-    tx: optax.GradientTransformation, params: PyTree, *, shardings: PyTree = None, **extra: object
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    *,
+    shardings: PyTree = None,
+    gradient_of: Callable[[PyTree], PyTree] | None = None,
+    **extra: object,
 ) -> Report:
     """Reports for each leaf the backend that a jitted `step` takes, why, and its state bytes.
 
@@ -90,22 +106,31 @@ def explain(
         tx: Any Optax transformation.
         params: The parameters, as arrays or as `jax.ShapeDtypeStruct`s.
         shardings: As for `step`.
+        gradient_of: A function from the parameters to their gradients. Pass it if the jitted step
+            computes them too, since XLA takes a leaf whose update it can fuse into that work.
         **extra: Any arguments that `tx.update` requires.
 
     Returns:
         A report to print. Its `leaves` has each leaf's `path`, `shape`, `dtype`, `backend`,
         `state_bytes` and `reason`.
     """
-    tree, choices, sizes = Tree.of(params), dict[str, Choice](), collections.Counter[str]()
+    tree, choices, sizes = (
+        Tree.of(params),
+        dict[str, Choice](),
+        collections.defaultdict[str, dict[Body, int]](dict),
+    )
     devices = _devices(tree, shardings)
 
     def trace(params: PyTree) -> None:
-        traced = Tree.of(params)
+        traced, grads = Tree.of(params), gradient_of(params) if gradient_of else params
         by_path = shardings_by_path(traced, shardings)
-        for call in Application(tx, params, tx.init(params), traced, by_path, extra).apply()[2]:
+        for call in Application(tx, grads, tx.init(params), traced, by_path, extra).apply()[2]:
             for work in call.work():
-                choices[work.path] = _choice(work, devices)
-                sizes[work.path] += work.state_bytes
+                choices[work.path] = _choice(
+                    work, devices, may_follow_product=not (gradient_of or call.guards.needs_norm)
+                )
+                # A wrapper may trace the same call twice.
+                sizes[work.path][work.job.body] = work.state_bytes
 
     jax.eval_shape(trace, tree.build(x if is_array(x) else None for x in tree.leaves))
     foreign = Choice("xla", "no optax_ext transformation takes it, so its state is not counted")
@@ -118,5 +143,7 @@ def explain(
                 else Choice("none", "it is not a float, so it is left alone")
             )
             kind, (backend, reason) = jax.typeof(param), choices.get(path, otherwise)
-            entries.append(Entry(path, kind.shape, str(kind.dtype), backend, sizes[path], reason))
+            entries.append(
+                Entry(path, kind.shape, str(kind.dtype), backend, sum(sizes[path].values()), reason)
+            )
     return Report(tuple(entries))

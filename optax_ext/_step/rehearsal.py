@@ -82,6 +82,8 @@ class Application:
 
         Only those may write parameters: for any other, that would add a pass over memory.
         """
+        if getattr(getattr(self.tx.update, "__self__", None), "aims_at_weights", False):
+            return {0}  # It is one of ours, with nothing around it.
         writers, paths = set[int](), list[str]()
 
         def trace() -> list[jax.Array]:

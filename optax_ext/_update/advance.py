@@ -43,7 +43,15 @@ class Mode(NamedTuple):
         arrays = plan.state.stored | ({} if plan.param is None else {PARAM: plan.param})
         results = (*plan.state.stored, PARAM if self.writes_params else UPDATE)
         return Job(
-            arrays, plan.grad, body, plan.shape, plan.placement, results, noisy, options.lazy
+            arrays,
+            plan.grad,
+            body,
+            plan.shape,
+            plan.placement,
+            results,
+            noisy,
+            options.lazy,
+            plan.source,
         )
 
 
@@ -70,7 +78,9 @@ def _tick_each(
         return {}, []
     scalars, stacked = _tick(options, hyper, jax.tree.map(lambda *x: jnp.stack(x), *clocks), dtype)
     columns, structure = jax.tree.flatten(stacked)
-    return scalars, [structure.unflatten(x) for x in zip(*map(jnp.unstack, columns), strict=True)]
+    return scalars, [
+        jax.tree.unflatten(structure, x) for x in zip(*map(jnp.unstack, columns), strict=True)
+    ]
 
 
 def _with_rates(step: StepScalars, rates: Rates, dtype: np.dtype) -> StepScalars:
@@ -111,10 +121,11 @@ def advance(
     readings = [reading(job.grad, job.shape, job.runs_on) for job in work if job.grad is not None]
     step, squares = guard(guards, readings, options.request, dtype, safe_norm)
     step = (_with_rates(step, rates, dtype) if rates else step)._replace(own=own)
+    if any(plan.grad_factor is not None for plan in plans):
+        factors = [1 if plan.grad_factor is None else plan.grad_factor for plan in plans]
+        step = step.times(jnp.asarray(factors, dtype))
     if options.maximize:
-        step = step._replace(
-            grad_factor=-jnp.asarray(1 if step.grad_factor is None else step.grad_factor, dtype)
-        )
+        step = step.times(jnp.asarray(-1, dtype))
     if noisy:
         step = step._replace(noise_key=noise_keys(seed, ticked.count, [x.position for x in plans]))
 

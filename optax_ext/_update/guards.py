@@ -68,7 +68,7 @@ def guard(
     scale = jnp.asarray(1 if guards.grad_scale is None else guards.grad_scale, dtype)
     step = StepScalars({}, grad_factor=None if guards.grad_scale is None else 1 / scale)
     go, squares = [~jnp.asarray(flag, bool) for flag in guards.skips], None
-    if guards.skip_nonfinite or guards.clip_norm is not None:
+    if guards.needs_norm:
         squares = sum_of_squares(readings, request)
         norm, shrink = (x.astype(dtype) for x in squares.norm())
         factor = 1 / (shrink * scale)

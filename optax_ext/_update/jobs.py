@@ -20,7 +20,7 @@ from optax_ext.formats.weight import UPDATE
 from pallas_kernels import dispatch, sharding
 from pallas_kernels.dispatch import Request
 from pallas_kernels.sharding import Placement
-from pallas_kernels.task import Arrays, Body, Task, add, strided_index, wrap_int32
+from pallas_kernels.task import Arrays, Body, Source, Task, add, strided_index, wrap_int32
 
 GRAD = "grad"
 
@@ -40,6 +40,7 @@ class Job:
     noisy: bool = dataclasses.field(default=False, metadata=STATIC)
     lazy: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether only the rows that a sparse gradient names are worked on."""
+    source: Source = dataclasses.field(default=Source.ARGUMENT, metadata=STATIC)
 
     @property
     def runs_on(self) -> Placement:
@@ -71,7 +72,8 @@ class Job:
         if isinstance(grad, RowGrad):
             ids, grad = rows.merged(grad, shape[0], self.runs_on.shard_index(0) * shape[0])
             if not self.lazy or not shape[0]:
-                ids, grad = None, rows.scatter(jnp.zeros(shape, grad.dtype), ids, grad, request)
+                grad = rows.scatter(jnp.zeros(shape, grad.dtype), ids, grad, request)
+                ids = None
             else:
                 arrays = {name: x.at[ids].get(mode="clip") for name, x in arrays.items()}
                 if strides is not None:
@@ -82,7 +84,7 @@ class Job:
         blocks = {name: x for name, x in arrays.items() if is_scale(name)}
         elements |= {} if grad is None else {GRAD: grad}
         fusible = UPDATE in self.results or (ids is not None and bool(self.results))
-        return Task(elements, blocks, self.body, strides, number, fusible), ids
+        return Task(elements, blocks, self.body, strides, number, fusible, self.source), ids
 
     def finished(
         self, results: Arrays, ids: jax.Array | None, step: StepScalars, request: Request

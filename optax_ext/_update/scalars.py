@@ -39,6 +39,12 @@ class StepScalars(NamedTuple):
         own = {name: x for name, x in flat.items() if name not in cls._fields}
         return cls(own, **{name: x for name, x in flat.items() if name in cls._fields})
 
+    def times(self, factor: jax.Array) -> "StepScalars":
+        """With a further factor on the gradients."""
+        return self._replace(
+            grad_factor=factor * (1 if self.grad_factor is None else self.grad_factor)
+        )
+
     def prepared(self, grad: jax.Array) -> jax.Array:
         """The gradient, unscaled and clipped."""
         for factor in (self.grad_shrink, self.grad_factor):

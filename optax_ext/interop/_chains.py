@@ -60,7 +60,7 @@ def carry_over(source: PyTree, target: PyTree, run: Run) -> PyTree:
             old, (new, structure) = jax.tree.leaves(offered[label].pop(0)), jax.tree.flatten(node)
             for x, like in zip(old, new, strict=True):
                 check_shape(f"The entry {label}", jnp.shape(x), jnp.shape(like), remedy)
-            return structure.unflatten(map(placed_like, map(jnp.array, old), new))
+            return jax.tree.unflatten(structure, map(placed_like, map(jnp.array, old), new))
         if source is not None and not _is_optional(label, node):
             raise ValueError(f"The old state lacks {label}, which the new chain needs. {remedy}")
         return node._replace(count=jnp.int32(steps)) if is_clock(node) else node

@@ -96,7 +96,10 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
         check_one_count(mine, "Pass per_leaf_count=True to continue this run.")
 
     def clock(history: History, count: int, fresh: Clock) -> Clock:
-        known = {**rule.tallies(optimizer.hyper, history.updates), **history.tallies}
+        known = {
+            **rule.tallies(jax.tree.map(jnp.asarray, optimizer.hyper), history.updates),
+            **history.tallies,
+        }
         return Clock(
             jnp.int32(count), {k: jnp.asarray(known[k], x.dtype) for k, x in fresh.tallies.items()}
         )

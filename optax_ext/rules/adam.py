@@ -22,6 +22,7 @@ class Adam(Rule):
     state_type = AdamState
     decay_rates = ("b1", "b2")
     optional_slots: ClassVar[Mapping[str, str]] = {"nu_max": "amsgrad"}
+    optional_terms = ("eps_root",)
     corrects_bias = True
 
     @property
@@ -69,20 +70,22 @@ class Adam(Rule):
                 log_power[rate] = number * log
 
         # expm1 keeps the digits of 1 - β^t that a subtraction would cancel.
-        unbias_mu, unbias_nu = (-1 / jnp.expm1(log_power[rate]) for rate in self.decay_rates)
-        scalars = hyper | {"mu_weight": unbias_mu}
+        kept_mu, kept_nu = (-jnp.expm1(log_power[rate]) for rate in self.decay_rates)
+        scalars, size = dict(hyper), jnp.ones_like(kept_nu)
         if self._corrects_before_maximum:
-            scalars["unbias_nu"] = unbias_nu
-        else:  # Correcting the root cannot overflow, as correcting nu itself could.
-            scalars["unbias_root"] = jnp.sqrt(unbias_nu)
-            scalars["eps_root"] = hyper["eps_root"] / unbias_nu
-        if self.convention == "mindspore":
-            scalars["eps"] = hyper["eps"] * jnp.sqrt(unbias_nu)
+            scalars["unbias_nu"] = 1 / kept_nu
+        else:  # Shrinking all other terms cannot overflow, as enlarging nu could.
+            size = jnp.sqrt(kept_nu)
+        if "eps_root" in hyper:
+            scalars["eps_root"] = hyper["eps_root"] * size * size
+        if self.convention != "mindspore":
+            scalars["eps"] = hyper["eps"] * size
+        scalars["mu_weight"] = size / kept_mu
         if self.nesterov:
+            scalars["grad_weight"] = hyper["one_minus_b1"] * scalars["mu_weight"]
             if self.convention != "mindspore":
-                scalars["mu_weight"] = -1 / jnp.expm1(log_power["b1"] + _log(hyper, "b1"))
+                scalars["mu_weight"] = -size / jnp.expm1(log_power["b1"] + _log(hyper, "b1"))
             scalars["mu_weight"] *= hyper["b1"]
-            scalars["grad_weight"] = hyper["one_minus_b1"] * unbias_mu
         return scalars, new_tallies
 
     def direction(
@@ -94,8 +97,7 @@ class Adam(Rule):
         if self.amsgrad:
             nu = nu * scalars["unbias_nu"] if self._corrects_before_maximum else nu
             nu = new["nu_max"] = jnp.maximum(slots["nu_max"], nu)
-        size = root(nu + scalars["eps_root"])
-        size = size if self._corrects_before_maximum else size * scalars["unbias_root"]
+        size = root(nu + scalars["eps_root"] if "eps_root" in scalars else nu)
         numerator = mu * scalars["mu_weight"]
         if self.nesterov:
             numerator += grad * scalars["grad_weight"]

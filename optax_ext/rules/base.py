@@ -53,6 +53,8 @@ class Rule:
     """Hyperparameters in [0, 1). Each arrives with its exact complement, as `one_minus_<name>`."""
     optional_slots: ClassVar[Mapping[str, str]] = {}
     """For each slot that only some states have, the boolean option that adds it."""
+    optional_terms: ClassVar[tuple[str, ...]] = ()
+    """Hyperparameters that are left out where they are a plain 0."""
     corrects_bias: ClassVar[bool] = False
     """Whether the direction depends on the number of updates."""
 

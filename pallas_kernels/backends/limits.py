@@ -1,9 +1,10 @@
 """Reasons to leave work to XLA that several backends share."""
 
 from pallas_kernels.target import Target
-from pallas_kernels.task import Task
+from pallas_kernels.task import Source, Task
 
 _DTYPES = {"float32", "bfloat16", "float16", "int32", "int16", "int8"}
+_FEWEST_TO_FUSE = 2**16  # Below this, a launch of its own costs more than another pass.
 
 
 def other_platform(target: Target, platform: str) -> str | None:
@@ -20,8 +21,13 @@ def beyond_32_bits(task: Task) -> str | None:
     return None
 
 
-def lost_fusion(task: Task) -> str | None:
-    """XLA makes several passes over a task with blocks, which costs more than any fusion saves."""
-    if task.fusible and not task.blocks:
+def lost_fusion(task: Task, *sources: Source) -> str | None:
+    """`sources` are those that XLA fuses to advantage on this platform."""
+    if task.blocks:  # XLA makes several passes over these, which costs more than any fusion saves.
+        return None
+    if task.fusible:
         return "XLA fuses this with the operations around it"
+    if task.source in sources and task.size >= _FEWEST_TO_FUSE:
+        maker = "backward product" if task.source == Source.PRODUCT else "operation"
+        return f"XLA fuses this into the {maker} that makes the gradient"
     return None

@@ -16,7 +16,16 @@ from jax.experimental.pallas import tpu as pltpu
 from pallas_kernels.backends import limits, tiling, xla
 from pallas_kernels.backends.scalar_table import ScalarTable
 from pallas_kernels.target import Target
-from pallas_kernels.task import BLOCK, Arrays, Scalars, Task, Tile, strided_index, wrap_int32
+from pallas_kernels.task import (
+    BLOCK,
+    Arrays,
+    Scalars,
+    Source,
+    Task,
+    Tile,
+    strided_index,
+    wrap_int32,
+)
 
 _LANES = 128
 _SUBLANES = 32  # The tallest tile, which is int8's.
@@ -200,7 +209,7 @@ def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
 def drawback(task: Task, target: Target) -> str | None:
     if len(task.shape) < 2:
         return "a TPU kernel would need it copied into two dimensions"
-    return limits.lost_fusion(task)
+    return limits.lost_fusion(task, Source.FUSIBLE, Source.PRODUCT)
 
 
 def _chip(target: Target) -> Any:

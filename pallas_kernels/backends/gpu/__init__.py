@@ -10,9 +10,11 @@ from pallas_kernels.backends.gpu import flat, ragged
 from pallas_kernels.backends.gpu.memory import WARPS
 from pallas_kernels.backends.scalar_table import ScalarTable
 from pallas_kernels.target import Target
-from pallas_kernels.task import BLOCK, Arrays, Scalars, Task
+from pallas_kernels.task import BLOCK, Arrays, Scalars, Source, Task
 
-_GENERATIONS = (9, 10)  # Hopper and data-centre Blackwell.
+_GENERATIONS = (8, 9, 10, 12)  # Ampere and Ada, Hopper, and two kinds of Blackwell.
+_FEWEST_ALONE = 2**24
+"""A launch needs all its gradients at once. One this large can free its own sooner."""
 
 
 def obstacle(target: Target) -> str | None:
@@ -22,7 +24,7 @@ def obstacle(target: Target) -> str | None:
         return limits.other_platform(target, "cuda")
     capability = target.device.compute_capability
     if int(capability.split(".")[0]) not in _GENERATIONS:
-        return f"the GPU kernel needs compute capability 9 or 10, not {capability}"
+        return f"the GPU kernel needs compute capability 8, 9, 10 or 12, not {capability}"
     return None
 
 
@@ -38,24 +40,27 @@ def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
 
 
 def drawback(task: Task, target: Target) -> str | None:
-    return limits.lost_fusion(task)
+    return limits.lost_fusion(task, Source.FUSIBLE)
 
 
 def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
     """Runs the tasks in as few launches as the limit on a kernel's arguments allows."""
     table = ScalarTable.pack(scalars)
     mode = {"in_place": target.in_place, "interpret": target.interpret}
-    results, aligned = {}, []
+    results, launches, shared = {}, [], []
     for position, task in enumerate(tasks):
         if _is_ragged(task):
             number = np.array([task.number], np.int32)
             results[position] = ragged.update(task.anonymous(), table, number, **mode)
+        elif task.source != Source.ARGUMENT and task.size >= _FEWEST_ALONE:
+            launches.append([position])
         else:
-            aligned.append(position)
-    for launch in flat.launches([tasks[position] for position in aligned]):
-        positions = [aligned[member] for member in launch]
+            shared.append(position)
+    for launch in flat.launches([tasks[position] for position in shared]):
+        launches.append([shared[member] for member in launch])
+    for positions in launches:
         numbers = np.array([tasks[position].number for position in positions], np.int32)
-        members = [tasks[position].anonymous() for position in positions]
+        members = [tasks[position] for position in positions]
         results.update(zip(positions, flat.update(members, table, numbers, **mode), strict=True))
     return [results[position] for position in range(len(tasks))]
 

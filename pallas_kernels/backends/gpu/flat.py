@@ -7,7 +7,7 @@ the body is compiled once for each tile size rather than once for each array.
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,9 @@ from pallas_kernels.backends import tiling
 from pallas_kernels.backends.gpu import memory
 from pallas_kernels.backends.gpu.memory import THREADS
 from pallas_kernels.backends.scalar_table import ScalarTable
-from pallas_kernels.task import BLOCK, Arrays, Task, Tile
+from pallas_kernels.task import BLOCK, Arrays, Task, Tile, row_major_strides
+
+T = TypeVar("T")
 
 _LOAD_BYTES = 16
 _LOADS_PER_THREAD = 2
@@ -98,18 +100,22 @@ def _flatten(task: Task) -> Arrays:
     return elements | {name: x.ravel() for name, x in task.blocks.items()}
 
 
-def _on_own_array(
-    program: jax.Array, tiles: tiling.Pass, action: Callable[[int, jax.Array], Any]
-) -> Any:
-    """Calls `action(member, first element)` for the one tile that is this program's."""
+class _OwnArray:
+    """The one array of a launch that a program works on."""
 
-    def branch(run: tiling.Run) -> Any:
-        return action(run.member, (program - run.first_program) * tiles.tile + run.first_element)
+    def __init__(self, program: jax.Array, tiles: tiling.Pass) -> None:
+        self._program, self._tiles = program, tiles
+        passed = (lax.ge(program, np.int32(run.first_program)) for run in tiles.runs[1:])
+        self.run = functools.reduce(lax.add, (x.astype(jnp.int32) for x in passed), jnp.int32(0))
 
-    passed = [(program >= run.first_program).astype(jnp.int32) for run in tiles.runs[1:]]
-    return lax.switch(
-        sum(passed, jnp.int32(0)), [functools.partial(branch, run) for run in tiles.runs]
-    )
+    def apply(self, action: Callable[[int, jax.Array], T]) -> T:
+        """Calls `action(member, first element)` for this program's tile."""
+
+        def branch(run: tiling.Run) -> T:
+            start = (self._program - run.first_program) * self._tiles.tile
+            return action(run.member, start + run.first_element if run.first_element else start)
+
+        return lax.switch(self.run, [functools.partial(branch, run) for run in self._tiles.runs])
 
 
 def _for_each_cut(
@@ -122,8 +128,29 @@ def _for_each_cut(
         pl.when(within)(functools.partial(work, cut, tiles))
 
 
-@functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
+def _shapeless(task: Task) -> Task:
+    """The task with flat arrays if its index allows, so that more launches share a kernel."""
+    if tiling.index_jumps(task.shape, task.strides or row_major_strides(task.shape)):
+        return task.anonymous()
+    strides = None if task.strides is None else row_major_strides(_flat_shape(task))
+    return dataclasses.replace(task.anonymous().with_operands(_flatten(task)), strides=strides)
+
+
 def update(
+    tasks: Sequence[Task], table: ScalarTable, numbers: np.ndarray, **mode: bool
+) -> list[Arrays]:
+    written = _update([_shapeless(task) for task in tasks], table, numbers, **mode)
+    return [
+        {
+            name: x.reshape(task.blocks[name].shape if name in task.blocks else task.shape)
+            for name, x in results.items()
+        }
+        for task, results in zip(tasks, written, strict=True)
+    ]
+
+
+@functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
+def _update(
     tasks: list[Task], table: ScalarTable, numbers: jax.Array, *, in_place: bool, interpret: bool
 ) -> list[Arrays]:
     first, plan = tasks[0], _plan(tasks, _LOADS_PER_THREAD)
@@ -141,31 +168,33 @@ def update(
             def load(member: int, start: jax.Array) -> tuple[Arrays, jax.Array, jax.Array]:
                 refs = inputs[member] | overwritten[member]
                 index = start if first.strides is None else cut.index(tasks[member], start)
-                return {k: cut.load(ref, start) for k, ref in refs.items()}, index, numbers[member]
+                return (
+                    {k: cut.load(ref, start) for k, ref in refs.items()},
+                    index,
+                    jnp.int32(member),
+                )
 
-            values, index, number = _on_own_array(program, tiles, load)
+            own = _OwnArray(program, tiles)
+            values, index, member = own.apply(load)
             tile = cut.tile(index)
             if cut.vector > 1 and not interpret:
                 tile = tile._replace(divide=memory.quick_division(cut.layout))
-            new = first.body(values, table.read(words, number), tile)
+            new = first.body(values, table.read(words, numbers[member]), tile)
             new = new if in_place else memory.unless_skipped(enabled, new, values)
 
             def store(member: int, start: jax.Array) -> None:
                 for name, ref in (overwritten[member] | outputs[member]).items():
                     memory.store(cut.window(ref, start), new[name])
 
-            _on_own_array(program, tiles, store)
+            own.apply(store)
 
         pl.when(enabled if in_place else True)(lambda: _for_each_cut(program, plan, work))
 
     run = memory.launch(kernel, _programs(plan), fresh, name="update", interpret=interpret)
     written = run(table.words, numbers, read_only)
     return [
-        {
-            name: x.reshape(task.blocks[name].shape if name in task.blocks else task.shape)
-            for name, x in (outputs | {k: jax.freeze(ref) for k, ref in refs.items()}).items()
-        }
-        for task, refs, outputs in zip(tasks, overwritten, written, strict=True)
+        outputs | {name: jax.freeze(ref) for name, ref in refs.items()}
+        for refs, outputs in zip(overwritten, written, strict=True)
     ]
 
 
@@ -180,7 +209,7 @@ def _add_up(tasks: list[Task], sums: Arrays, first: jax.Array, *, interpret: boo
             def load(member: int, start: jax.Array) -> Arrays:
                 return {name: cut.load(ref, start) for name, ref in inputs[member].items()}
 
-            values = _on_own_array(program, tiles, load)
+            values = _OwnArray(program, tiles).apply(load)
             for name, x in tasks[0].body(values, {}, cut.tile(program)).items():
                 refs[name][first[0] + program] = x.sum() if x.ndim else x
 
@@ -201,7 +230,7 @@ def launches(tasks: Sequence[Task]) -> list[list[int]]:
 
 def total(tasks: Sequence[Task], *, interpret: bool) -> Arrays:
     """The sum of each result over all elements of all tasks."""
-    groups = [[tasks[position] for position in group] for group in launches(tasks)]
+    groups = [[_shapeless(tasks[position]) for position in group] for group in launches(tasks)]
     starts = np.cumsum(
         [0, *(_programs(_plan(group, _LOADS_PER_THREAD_IN_A_SUM)) for group in groups)]
     )

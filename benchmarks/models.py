@@ -1,0 +1,77 @@
+"""Models with float32 or bfloat16 weights and bfloat16 compute, for compiling a whole step."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+WIDTH, LAYERS, HEADS, VOCABULARY = 768, 12, 12, 50257
+_LAYER = {
+    "qkv": (WIDTH, 3 * WIDTH),
+    "mix": (WIDTH, WIDTH),
+    "up": (WIDTH, 4 * WIDTH),
+    "down": (4 * WIDTH, WIDTH),
+}
+_LAYER |= {f"{name} bias": shape[1:] for name, shape in _LAYER.items()}
+_LAYER |= {f"{name} {part}": (WIDTH,) for name in ("first", "second") for part in ("gain", "shift")}
+
+
+class Model(NamedTuple):
+    shapes: Any
+    batch: jax.ShapeDtypeStruct
+    loss: Callable[[Any, jax.Array], jax.Array]
+
+
+def _matrices_loss(params: list[jax.Array], x: jax.Array) -> jax.Array:
+    for number, matrix in enumerate(optax.tree.cast(params, jnp.bfloat16)):
+        x = jnp.tanh(x @ (matrix.T if number % 2 else matrix))
+    return jnp.mean(x.astype(jnp.float32) ** 2)
+
+
+def _normalised(x: jax.Array, weights: Any, name: str) -> jax.Array:
+    standard = jax.nn.standardize(x.astype(jnp.float32)).astype(x.dtype)
+    return standard * weights[f"{name} gain"][None, None] + weights[f"{name} shift"][None, None]
+
+
+def _layer(x: jax.Array, weights: Any) -> jax.Array:
+    weights = optax.tree.cast(weights, jnp.bfloat16)
+
+    def dense(x: jax.Array, name: str) -> jax.Array:
+        return x @ weights[name] + weights[f"{name} bias"][None, None]
+
+    heads = dense(_normalised(x, weights, "first"), "qkv").reshape(*x.shape[:2], 3, HEADS, -1)
+    attended = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
+    x += dense(attended.reshape(x.shape), "mix")
+    return x + dense(jax.nn.gelu(dense(_normalised(x, weights, "second"), "up")), "down")
+
+
+def _transformer_loss(params: Any, tokens: jax.Array) -> jax.Array:
+    """The embedding is the output layer too, so its gradient is a sum, as in GPT-2."""
+    layers, ends = params["layers"], params["ends"]
+    x = ends["tokens"][tokens] + ends["positions"][None, : tokens.shape[1]]
+    x, ends = optax.tree.cast((x, ends), jnp.bfloat16)
+    if isinstance(layers, list):
+        x = functools.reduce(_layer, layers, x)
+    else:
+        x, _ = jax.lax.scan(lambda x, weights: (_layer(x, weights), None), x, layers)
+    logits = (_normalised(x, ends, "last") @ ends["tokens"].T).astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(logits, jnp.roll(tokens, -1, 1)).mean()
+
+
+def _transformer(layers: Any) -> Model:
+    ends = {"tokens": (VOCABULARY, WIDTH), "positions": (1024, WIDTH)}
+    ends |= {"last gain": (WIDTH,), "last shift": (WIDTH,)}
+    batch = jax.ShapeDtypeStruct((2, 128), jnp.int32)
+    return Model({"ends": ends, "layers": layers}, batch, _transformer_loss)
+
+
+MODELS = {
+    "matrices": Model(
+        [(4096, 8192)] * 6, jax.ShapeDtypeStruct((256, 4096), jnp.bfloat16), _matrices_loss
+    ),
+    "transformer": _transformer([_LAYER] * LAYERS),
+    "scanned transformer": _transformer({k: (LAYERS, *shape) for k, shape in _LAYER.items()}),
+}

@@ -1,0 +1,67 @@
+"""Looks at how the caller's program computes a gradient, to spare XLA from writing it out.
+
+XLA converts and scales a gradient within its own update, for free. It cannot do that within a
+kernel, so the kernel takes the gradient as it was before, and does those things itself.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext.formats.floats import is_half
+from pallas_kernels.jax_internals import Value, producer
+from pallas_kernels.task import Source
+
+_REARRANGES = {"transpose", "reshape", "squeeze", "copy", "name", "sharding_constraint", "reshard"}
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
+_FUSES = {"add_any", "add", "sub", "mul", "div", "neg", "max", "min", "clamp", "select_n", "pad"}
+_DEEPEST = 6
+
+
+class Origin(NamedTuple):
+    """A gradient is `array` times `factor`."""
+
+    array: jax.Array
+    factor: jax.Array | None = None
+    source: Source = Source.ARGUMENT
+
+
+def _unscaled(x: jax.Array, depth: int = _DEEPEST) -> tuple[jax.Array, jax.Array | float]:
+    """An array and a scalar whose product is `x`. This sees through Optax's global clipping."""
+    operation = producer(x)
+    if not depth or not operation or not all(isinstance(y, jax.Array) for y in operation.inputs):
+        return x, 1.0
+    name, inputs = operation
+    arrays = [y for y in inputs if jax.typeof(y) == jax.typeof(x)]
+    scalars = [y for y in inputs if not y.ndim and not jax.typeof(y).manual_axis_type.varying]
+    if name == "select_n" and len(arrays) == 2 and scalars and scalars[0].dtype == bool:
+        (array, no), (other, yes) = (_unscaled(y, depth - 1) for y in arrays)
+        return (array, jnp.where(scalars[0], yes, no)) if array is other else (x, 1.0)
+    if len(arrays) == len(scalars) == 1 and (name == "mul" or (name == "div" and inputs[0].ndim)):
+        array, factor = _unscaled(arrays[0], depth - 1)
+        return array, factor * scalars[0] if name == "mul" else factor / scalars[0]
+    return x, 1.0
+
+
+def _beginning(x: Value) -> tuple[np.dtype, Source]:
+    """The narrowest dtype that the values have passed through, and what made them."""
+    name, inputs = producer(x) or ("", [])
+    if name in _REARRANGES or name == "convert_element_type":
+        dtype, source = _beginning(inputs[0])
+        return dtype if is_half(dtype) and not is_half(x.dtype) else x.dtype, source
+    kind = Source.PRODUCT if name in _PRODUCTS else Source.FUSIBLE if name in _FUSES else None
+    return x.dtype, kind or (Source.STORED if name else Source.ARGUMENT)
+
+
+def origin_of(grad: jax.Array, *, is_read_twice: bool) -> Origin:
+    """`is_read_twice` says that the norm reads the gradient first, and knows of no factor."""
+    if not producer(grad) or not grad.ndim or grad.dtype.kind == "c":
+        return Origin(grad)
+    array, factor = (grad, 1.0) if is_read_twice or grad.dtype != jnp.float32 else _unscaled(grad)
+    dtype, source = _beginning(array)
+    if is_read_twice and source == Source.PRODUCT:  # XLA has to store it too.
+        source = Source.STORED
+    # This is exact, and XLA cancels it against the conversion that widened the values.
+    return Origin(array.astype(dtype), None if array is grad else jnp.asarray(factor), source)

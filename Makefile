@@ -4,6 +4,7 @@ VENV ?= .venv
 WITH ?=
 VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 # A Python that is newer than the tested ones gets the newest set of versions.
+# With CONSTRAINTS= on the command line, pip takes the newest releases instead.
 CONSTRAINTS ?= $(firstword $(wildcard constraints/python$(VERSION).txt) constraints/python3.12.txt)
 
 .PHONY: demo test benchmark lint reference constraints
@@ -41,5 +42,5 @@ $(VENV)/bin/python:
 
 # Each stamp stands for the extra of that name in pyproject.toml.
 $(addprefix $(VENV)/., examples test benchmark lint): $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/python
-	$(VENV)/bin/python -m pip install --quiet --constraint $(CONSTRAINTS) --editable ".[$*]" $(WITH)
+	$(VENV)/bin/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS)) --editable ".[$*]" $(WITH)
 	touch $@

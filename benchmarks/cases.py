@@ -28,6 +28,20 @@ RULES: dict[str, Any] = {
     ),
     "Adadelta": (optax_ext.adadelta, optax.adadelta, "Adadelta", {"foreach": True}),
 }
+FUSED: dict[str, Any] = {
+    "lion": optax.lion(RATE),
+    "adamw": optax.adamw(RATE),
+    "ademamix": optax.contrib.ademamix(RATE),
+    "a clipped chain": optax.chain(
+        optax.clip_by_global_norm(1.0),
+        optax.scale_by_adam(),
+        optax.add_decayed_weights(1e-4),
+        optax.scale_by_schedule(optax.cosine_decay_schedule(-RATE, 10_000)),
+    ),
+    "sgd": optax.sgd(RATE),
+    "lamb": optax.lamb(RATE),
+    "adafactor": optax.adafactor(RATE),
+}
 Contenders = dict[str, Any]
 
 
@@ -95,6 +109,31 @@ def _compact(shapes: trees.Shapes, storage: dict[str, Any]) -> Contenders:
         "optax": _contender(update_and_apply, optax.adamw(RATE), *_arrays(shapes, "float32")),
         "optax_ext": _contender(optax_ext.step, ours, *_arrays(shapes, "bfloat16")),
     }
+
+
+def _fused(shapes: trees.Shapes, tx: Any, *, beside_own: bool = False) -> Contenders:
+    arrays = _arrays(shapes, "float32")
+    contenders = {
+        "optax": _contender(update_and_apply, tx, *arrays),
+        "optax_ext": _contender(optax_ext.step, optax_ext.fuse(tx), *arrays),
+    }
+    if beside_own:
+        contenders["optax_ext adamw"] = _contender(optax_ext.step, optax_ext.adamw(RATE), *arrays)
+    return contenders
+
+
+def _window(shapes: trees.Shapes, every: int) -> Contenders:
+    arrays = _arrays(shapes, "float32")
+    theirs = optax.MultiSteps(optax.adamw(RATE), every)
+    ours = optax_ext.accumulate(optax_ext.adamw(RATE), every)
+    contenders = {
+        "optax": _contender(update_and_apply, theirs, *arrays),
+        "optax_ext": _contender(optax_ext.step, ours, *arrays),
+    }
+    for contender in contenders.values():
+        contender.calls_in_a_step = every
+        contender.least_traffic = (3 * every + 7) * sum(x.nbytes for x in arrays[1])
+    return contenders
 
 
 def _lazy_rows() -> Contenders:
@@ -173,6 +212,9 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
     for tree, shapes in large.items():
         for mode, storage in COMPACT.items():
             yield f"{tree}, {mode}", bind(_compact, shapes, storage)
+    yield "GPT-2, a window of 4", bind(_window, trees.GPT2, 4)
+    for name, tx in FUSED.items():
+        yield f"GPT-2, fused {name}", bind(_fused, trees.GPT2, tx, beside_own=name == "adamw")
     for tree, shapes in every.items():
         for rule in ("AMSGrad", "Adadelta"):
             for dtype in ("float32", "bfloat16"):

@@ -94,11 +94,11 @@ def temporary_bytes_per_parameter(compiled: Any, params: Any) -> float:
     return compiled.memory_analysis().temp_size_in_bytes / size
 
 
-def bytes_moved(compiled: Any) -> int:
+def bytes_moved(compiled: Any, only: list[str] | None = None) -> int:
     """The bytes of the operands and results of every launch. A loop's launches count once."""
     types = dict(re.findall(r"%([\w.-]+) = (.*?) [a-z][\w-]*\(", compiled.as_text()))
     total = 0
-    for line in launches(compiled):
+    for line in only or launches(compiled):
         result, operands = re.search(r" = (.*?) [a-z][\w-]*\((.*?)\)(?:,|$)", line).groups()
         # cuBLAS returns its workspace as a second result.
         result = result.rpartition(", s8[")[0] or result if "cublas" in line else result

@@ -21,6 +21,8 @@ def _bytes(tree: Any) -> int:
 class JaxContender:
     """A donated `step(inputs, state, params)`, with its own copy of the parameters."""
 
+    calls_in_a_step = 1
+
     def __init__(self, init: Any, step: Step, params: Any, inputs: Any) -> None:
         params = jax.tree.map(jax.numpy.copy, params)
         self._carry, self._inputs = (params, init(params)), inputs
@@ -39,7 +41,7 @@ class JaxContender:
         return self._carry[0]
 
     def run(self, steps: int) -> None:
-        for _ in range(steps):
+        for _ in range(steps * self.calls_in_a_step):
             self._carry = self._step(self._carry, self._inputs)
         jax.block_until_ready(self._carry)
 

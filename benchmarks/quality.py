@@ -29,11 +29,20 @@ MODES: dict[str, tuple[str, Any]] = {
 }
 
 
-def curves(dtype: str, factory: Any, steps: int) -> list[list[float]]:
+def fused_modes(name: str) -> dict[str, tuple[str, Any]]:
+    factory, _ = train_lm.FUSED[name]
+    return {
+        "Optax, float32": ("float32", factory),
+        "Optax, bfloat16": ("bfloat16", factory),
+        "fused, bfloat16": ("bfloat16", lambda rate: optax_ext.fuse(factory(rate))),
+    }
+
+
+def curves(dtype: str, factory: Any, peak: float, steps: int) -> list[list[float]]:
     """For each seed, the validation loss after each tenth of the run."""
     train, held_out = train_lm.split(train_lm.python_manual())
     _, loss = train_lm.build()
-    tx = optax.chain(optax.clip_by_global_norm(1.0), factory(train_lm.schedule(steps, PEAK_RATE)))
+    tx = optax.chain(optax.clip_by_global_norm(1.0), factory(train_lm.schedule(steps, peak)))
     train_step, evaluate = train_lm.make_train_step(tx, loss), jax.jit(loss)
     results = []
     for seed in SEEDS:
@@ -51,11 +60,16 @@ def curves(dtype: str, factory: Any, steps: int) -> list[list[float]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--output", type=Path, default=RESULTS / "quality.json")
+    parser.add_argument("--optimizer", choices=train_lm.FUSED, help="default: AdamW")
+    parser.add_argument("--output", type=Path, help="default: in benchmarks/results")
     args = parser.parse_args()
+    modes, peak, stem = MODES, PEAK_RATE, "quality"
+    if fused := args.optimizer:
+        modes, peak, stem = fused_modes(fused), train_lm.FUSED[fused][1], f"quality_{fused}"
+    args.output = args.output or RESULTS / f"{stem}.json"
     losses = {}
-    for name, (dtype, factory) in MODES.items():
-        losses[name] = curves(dtype, factory, args.steps)
+    for name, (dtype, factory) in modes.items():
+        losses[name] = curves(dtype, factory, peak, args.steps)
         print(f"{name}: {[curve[-1] for curve in losses[name]]}", flush=True)
     report = {"machine": describe(), "steps": args.steps, "validation_loss": losses}
     args.output.write_text(json.dumps(report, indent=1) + "\n")

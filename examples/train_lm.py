@@ -1,4 +1,4 @@
-"""Trains a small byte-level transformer on real text, with AMSGrad and a fused step."""
+"""Trains a small byte-level transformer on real text, with AMSGrad, Muon or Lion."""
 
 import argparse
 import functools
@@ -11,12 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from flax import nnx
+from flax import nnx, serialization
 
 import optax_ext
 
 CONTEXT, BATCH, WIDTH, LAYERS = 64, 16, 128, 2
-SHORTEST_TEXT = 20 * CONTEXT
+SHORTEST_TEXT, STEPS_IN_A_SAVE = 20 * CONTEXT, 100
+# Optax's optimizers that --optimizer offers, each with a peak rate that suits it.
+FUSED = {"muon": (optax.contrib.muon, 1e-2), "lion": (optax.lion, 5e-4)}
 
 Loss = Callable[[Any, jax.Array], jax.Array]
 
@@ -81,21 +83,42 @@ def schedule(steps: int, peak: float = 3e-3) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 10, steps)
 
 
+def optimizer(name: str, steps: int) -> optax.GradientTransformation:
+    if name not in FUSED:
+        return optax_ext.adamw(schedule(steps), amsgrad=True, clip_norm=1.0)
+    factory, peak = FUSED[name]
+    # An injected rate is one that the metrics can report.
+    injected = optax.inject_hyperparams(lambda learning_rate: factory(learning_rate))
+    return optax_ext.fuse(injected(schedule(steps, peak)), clip_norm=1.0)
+
+
 def make_train_step(tx: optax.GradientTransformation, loss: Loss) -> Any:
     @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def train_step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
+    def train_step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, dict[str, Any]]:
         value, grads = jax.value_and_grad(loss)(params, batch)
-        return *optax_ext.step(tx, grads, state, params), value
+        params, state, metrics = optax_ext.step_with_metrics(tx, grads, state, params)
+        return params, state, metrics | {"loss": value}
 
     return train_step
 
 
-def main() -> None:
-    from tqdm import trange  # The benchmarks import this file, and need no progress bar.
+def save(path: Path, run: dict[str, Any]) -> None:
+    """An interruption leaves the last checkpoint whole."""
+    partial = path.with_name(f"{path.name}.partial")
+    partial.write_bytes(serialization.to_bytes(run))
+    partial.replace(path)
 
+
+def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace, bytes]:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--text", type=Path, metavar="FILE", help="default: Python's own manual")
-    parser.add_argument("--steps", type=int, default=600, metavar="N")
+    add = parser.add_argument
+    add("--text", type=Path, metavar="FILE", help="default: Python's own manual")
+    add("--steps", type=int, default=600, metavar="N")
+    add(
+        "--optimizer", choices=["adamw", *FUSED], default="adamw", help="muon and lion use bfloat16"
+    )
+    add("--accumulate", type=int, default=1, metavar="N", help="batches in each step")
+    add("--checkpoint", type=Path, metavar="FILE", help="save here, and resume if it exists")
     args = parser.parse_args()
     try:
         text = args.text.read_bytes() if args.text else python_manual()
@@ -103,23 +126,48 @@ def main() -> None:
         parser.error(f"cannot read {args.text}: {error.strerror}")
     if len(text) < SHORTEST_TEXT:
         parser.error(f"the text has {len(text)} bytes; pass one with at least {SHORTEST_TEXT}")
-    if args.steps < 1:
-        parser.error("--steps must be at least 1")
+    if min(args.steps, args.accumulate) < 1:
+        parser.error("--steps and --accumulate must be at least 1")
+    if args.checkpoint and not args.checkpoint.parent.is_dir():
+        parser.error(f"the folder {args.checkpoint.parent} does not exist; create it first")
+    return parser, args, text
 
-    train, held_out = split(text)
-    params, loss = build()
-    tx = optax_ext.adamw(schedule(args.steps), amsgrad=True, clip_norm=1.0)
+
+def main() -> None:
+    from tqdm import trange  # The benchmarks import this file, and need no progress bar.
+
+    parser, args, text = parse_arguments()
+    (train, held_out), (params, loss) = split(text), build()
+    params = optax.tree.cast(params, jnp.bfloat16 if args.optimizer in FUSED else None)
+    tx = optimizer(args.optimizer, args.steps)
+    tx = optax_ext.accumulate(tx, args.accumulate) if args.accumulate > 1 else tx
     report = optax_ext.explain(tx, params)
     print(report, flush=True)
 
-    state, train_step, evaluate = tx.init(params), make_train_step(tx, loss), jax.jit(loss)
-    before, rng = evaluate(params, held_out), np.random.default_rng(0)
-    with trange(args.steps, unit="step") as progress:
-        for _ in progress:
-            params, state, value = train_step(
-                params, state, train[rng.integers(len(train), size=BATCH)]
+    run = {"params": params, "state": tx.init(params), "step": 0}
+    if args.checkpoint and args.checkpoint.exists():
+        try:
+            run = serialization.from_bytes(run, args.checkpoint.read_bytes())
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot resume from {args.checkpoint}; pass the same options: {error}")
+        print(f"Resumed at step {run['step']}.")
+    params, state = run["params"], run["state"]
+    train_step, evaluate = make_train_step(tx, loss), jax.jit(loss)
+    before = evaluate(params, held_out)
+    with trange(run["step"], args.steps, unit="step") as progress:
+        for step in progress:
+            # The step seeds its batches, so a resumed run sees the same ones.
+            rng = np.random.default_rng(step)
+            for batch in train[rng.integers(len(train), size=(args.accumulate, BATCH))]:
+                params, state, metrics = train_step(params, state, batch)
+            log = "loss {loss:.3f}, rate {learning_rate:.1e}, norm {grad_norm:.2f}".format(
+                **metrics
             )
-            progress.set_postfix(loss=f"{value:.3f}", refresh=False)
+            progress.set_postfix_str(log, refresh=False)
+            if (step + 1) % STEPS_IN_A_SAVE == 0 or step + 1 == args.steps:
+                progress.write(f"step {step + 1}: {log}")
+                if args.checkpoint:
+                    save(args.checkpoint, {"params": params, "state": state, "step": step + 1})
     backends = sorted({leaf.backend.upper() for leaf in report.leaves})
     ways = " and ".join(name if name == "XLA" else f"the {name} kernel" for name in backends)
     print(f"Trained on {ways}.")

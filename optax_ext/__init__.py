@@ -2,16 +2,24 @@
 
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._step.explain import explain
-from optax_ext._step.step import step
+from optax_ext._step.masters import get_masters, set_masters
+from optax_ext._step.step import step, step_with_metrics
 from optax_ext.aliases import adadelta, adam, adamw, scale_by_adadelta, scale_by_adam
+from optax_ext.wrappers.accumulate import accumulate
+from optax_ext.wrappers.fuse import fuse
 
 __all__ = [
     "RowGrad",
+    "accumulate",
     "adadelta",
     "adam",
     "adamw",
     "explain",
+    "fuse",
+    "get_masters",
     "scale_by_adadelta",
     "scale_by_adam",
+    "set_masters",
     "step",
+    "step_with_metrics",
 ]

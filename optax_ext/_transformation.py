@@ -14,7 +14,8 @@ from optax_ext._frontend.options import Guards, Options, Switches, checked_hyper
 from optax_ext._frontend.plan import needs_params, plan_leaf, warn_of_underflow
 from optax_ext._frontend.state import check_kind, pack, unpack
 from optax_ext._frontend.trees import GRADIENT_REMEDY, PyTree, Tree
-from optax_ext._step.listener import NOBODY, Call, Move, Part, Work, current, listening
+from optax_ext._step.base import Transformation
+from optax_ext._step.listener import NOBODY, Call, Move, Work, current, listening
 from optax_ext._step.parts import is_mapped_with_masters
 from optax_ext._update.advance import Mode, advance
 from optax_ext._update.fresh import fresh, fresh_tags
@@ -25,7 +26,7 @@ from pallas_kernels.dispatch import Request
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Optimizer:
+class Optimizer(Transformation):
     options: Options
     hyper: dict[str, Number]
     descent: Descent | None
@@ -36,20 +37,26 @@ class Optimizer:
     def aims_at_weights(self) -> bool:
         return self.descent is not None
 
-    def init(self, params: PyTree) -> State:
+    @property
+    def request(self) -> Request:
+        return self.options.request
+
+    @property
+    def is_lazy(self) -> bool:
+        return self.options.lazy
+
+    def start(self, params: PyTree) -> State:
         tree = Tree.of(params)
         with listening(NOBODY):
             new = fresh(self.options, tree)
         has_master = any(MASTER in leaf.stored for leaf in new.leaves)
         if not tree.leaves and self.options.storage.master_weights:
             has_master = is_mapped_with_masters(self, params)
-        tags = fresh_tags(self.options.tags, new.skipped)
-        state = pack(self.options, tree, new, tags, has_master=has_master)
-        current.get().initialised(Part(self, params, state))
-        return state
+        tags = fresh_tags(self.options.tags)
+        return pack(self.options, tree, new, tags, has_master=has_master)
 
-    def update(
-        self, updates: PyTree, state: State, params: PyTree = None, **extra: object
+    def proceed(
+        self, updates: PyTree, state: State, params: PyTree, extra: dict[str, object]
     ) -> tuple[PyTree, State]:
         listener, options, descent = current.get(), self.options, self.descent
         if params is None and descent and descent.weight_decay is not None:
@@ -81,7 +88,10 @@ class Optimizer:
         states, moves = list(old.leaves), {}
         for plan, own, *moved in zip(plans, new.state.leaves, new.updates, new.params, strict=True):
             path = tree.paths[plan.position]
-            states[plan.position], moves[plan.position] = own, Move(path, plan.param, *moved)
+            states[plan.position], moves[plan.position] = (
+                own,
+                Move(path, plan.param, grads[plan.position], *moved),
+            )
             if not writes_params:
                 warn_of_underflow(plan.update_dtype, plan.formats.weight.dtype, path)
 
@@ -94,10 +104,12 @@ class Optimizer:
 
         idle = zip(tree.paths, weights, grads, strict=True)
         every_move = [moves.get(i) or Move.idle(*leaf) for i, leaf in enumerate(idle)]
-        call = listener.updated(Call(every_move, guards, work, has_rate))
+        schedule = descent.learning_rate if descent and callable(descent.learning_rate) else None
+        used = (rates.rate,) if rates else ()
+        call = Call(every_move, guards, self.request, work, has_rate, new.norm, used, schedule)
         result = new.state._replace(leaves=states)
         state = pack(options, tree, result, state.tags, has_master=state.master is not None)
-        return tree.build(move.update for move in call.moves), state
+        return tree.build(move.update for move in listener.updated(call).moves), state
 
 
 def transformation(
@@ -113,5 +125,4 @@ def transformation(
     """Without a `descent`, the updates are the rule's bare direction."""
     options = Options(rule, storage, request, *map(checks.flag, switches._fields, switches))
     numbers = checked_hyperparameters(rule, hyper)
-    optimizer = Optimizer(options, numbers, descent, guards, checks.seed(seed))
-    return optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    return Optimizer(options, numbers, descent, guards, checks.seed(seed)).for_optax()

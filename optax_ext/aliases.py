@@ -36,6 +36,7 @@ def adam(
     per_leaf_count: bool = False,
     clip_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
+    skip_above: ArrayLike | None = None,
     lazy: bool = False,
     master_weights: DTypeLike | None = "float32",
     state_dtype: DTypeLike | None = None,
@@ -72,6 +73,7 @@ def adam(
         clip_norm: Clip the unscaled gradients to this global norm.
         skip_nonfinite: Skip a step whose gradients or scale hold an inf or a NaN, or whose
             gradients are large enough to overflow a moment.
+        skip_above: Skip a step whose unscaled, unclipped global norm exceeds this, or is NaN.
         lazy: Let a `RowGrad` change only the rows that it names, decay included.
         master_weights: Extra precision for 16-bit leaves: "float32", "int16", "int8" or None.
         state_dtype: The storage of the moments: None (float32 or wider), "bfloat16" or "int8".
@@ -96,7 +98,7 @@ def adam(
         {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
         checked_descent(learning_rate, weight_decay, mask, lr_scale),
         checked_storage(master_weights, state_dtype, rounding, mu=mu_dtype),
-        checked_guards(clip_norm, skip_nonfinite),
+        checked_guards(clip_norm, skip_nonfinite, skip_above),
         checked_request(backend, interpret),
         Switches(maximize, per_leaf_count, lazy),
         seed,
@@ -122,6 +124,7 @@ def adamw(
     per_leaf_count: bool = False,
     clip_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
+    skip_above: ArrayLike | None = None,
     lazy: bool = False,
     master_weights: DTypeLike | None = "float32",
     state_dtype: DTypeLike | None = None,
@@ -140,7 +143,7 @@ def adamw(
         {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
         checked_descent(learning_rate, weight_decay, mask, lr_scale, decoupled=True),
         checked_storage(master_weights, state_dtype, rounding, mu=mu_dtype),
-        checked_guards(clip_norm, skip_nonfinite),
+        checked_guards(clip_norm, skip_nonfinite, skip_above),
         checked_request(backend, interpret),
         Switches(maximize, per_leaf_count, lazy),
         seed,
@@ -161,6 +164,7 @@ def scale_by_adam(
     per_leaf_count: bool = False,
     clip_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
+    skip_above: ArrayLike | None = None,
     lazy: bool = False,
     state_dtype: DTypeLike | None = None,
     rounding: str = "stochastic",
@@ -174,7 +178,7 @@ def scale_by_adam(
         {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
         None,
         checked_storage(None, state_dtype, rounding, mu=mu_dtype),
-        checked_guards(clip_norm, skip_nonfinite),
+        checked_guards(clip_norm, skip_nonfinite, skip_above),
         checked_request(backend, interpret),
         Switches(maximize, per_leaf_count, lazy),
         seed,
@@ -194,6 +198,7 @@ def adadelta(
     per_leaf_count: bool = False,
     clip_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
+    skip_above: ArrayLike | None = None,
     lazy: bool = False,
     master_weights: DTypeLike | None = "float32",
     state_dtype: DTypeLike | None = None,
@@ -229,7 +234,7 @@ def adadelta(
         {"rho": rho, "eps": eps},
         checked_descent(rate, weight_decay, weight_decay_mask, lr_scale, "weight_decay_mask"),
         checked_storage(master_weights, state_dtype, rounding),
-        checked_guards(clip_norm, skip_nonfinite),
+        checked_guards(clip_norm, skip_nonfinite, skip_above),
         checked_request(backend, interpret),
         Switches(maximize, per_leaf_count, lazy),
         seed,
@@ -244,6 +249,7 @@ def scale_by_adadelta(
     per_leaf_count: bool = False,
     clip_norm: ArrayLike | None = None,
     skip_nonfinite: bool = False,
+    skip_above: ArrayLike | None = None,
     lazy: bool = False,
     state_dtype: DTypeLike | None = None,
     rounding: str = "stochastic",
@@ -257,7 +263,7 @@ def scale_by_adadelta(
         {"rho": rho, "eps": eps},
         None,
         checked_storage(None, state_dtype, rounding),
-        checked_guards(clip_norm, skip_nonfinite),
+        checked_guards(clip_norm, skip_nonfinite, skip_above),
         checked_request(backend, interpret),
         Switches(maximize, per_leaf_count, lazy),
         seed,

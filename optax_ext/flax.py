@@ -1,19 +1,24 @@
 """Drop-in subclasses of Flax's optimizer wrappers that go through `optax_ext.step`."""
 
+from collections.abc import Callable
 from typing import Self, TypeVar
 
+import jax
 from flax import nnx
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from optax_ext._frontend.options import STEP_ARGUMENTS
-from optax_ext._frontend.trees import Leaf, PyTree, Tree
+from optax_ext._frontend.places import in_device_memory
+from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_variable
 from optax_ext._step.masters import read_masters
-from optax_ext._step.step import step
+from optax_ext._step.metrics import Metrics
+from optax_ext._step.step import step, step_with_metrics
 
 __all__ = ["Optimizer", "TrainState"]
 
 M = TypeVar("M", bound=nnx.Module)
+Step = Callable[..., tuple[PyTree, ...]]
 
 
 def _exact(params: PyTree, state: PyTree) -> list[Leaf]:
@@ -21,8 +26,41 @@ def _exact(params: PyTree, state: PyTree) -> list[Leaf]:
     return [masters.get(name, x) for name, x in Tree.of(params).by_name.items()]
 
 
+def _state_specs(variables: PyTree) -> PyTree:
+    """How `optimizer_sharding` splits the state, where an automatic mesh hides it. Else None."""
+
+    def as_state(x: PyTree) -> PyTree:
+        names = x.get_metadata().get("optimizer_sharding")
+        return x if names is None else x.replace(out_sharding=names)
+
+    mesh, leaves = jax.sharding.get_abstract_mesh(), jax.tree.leaves(variables, is_leaf=is_variable)
+    if not mesh.are_all_axes_auto or not any(x.has_metadata("optimizer_sharding") for x in leaves):
+        return None
+    return nnx.as_pure(
+        nnx.get_partition_spec(jax.tree.map(as_state, variables, is_leaf=is_variable))
+    )
+
+
 class Optimizer(nnx.Optimizer[M]):
     """`flax.nnx.Optimizer`, with update and apply in one pass over memory."""
+
+    def _apply(
+        self, how: Step, model: M, grads: PyTree, extra: dict[str, object]
+    ) -> tuple[PyTree, ...]:
+        variables, grads = (nnx.state(x, self.wrt, graph=self.graph) for x in (model, grads))
+        specs = _state_specs(variables)
+        arguments = nnx.as_pure((grads, self.opt_state, variables))
+        params, state, *metrics = how(
+            self.tx, *arguments, **{"shardings": specs} | nnx.as_pure(extra)
+        )
+        if specs is not None:
+            params = jax.lax.with_sharding_constraint(
+                params, nnx.as_pure(nnx.get_partition_spec(variables))
+            )
+        nnx.update(model, params)
+        nnx.update(self.opt_state, nnx.state(state, graph=self.graph))
+        self.step[...] += 1
+        return (arguments[2], arguments[1]), (params, state), *metrics
 
     def update(self, model: M, grads: PyTree, /, **kwargs: object) -> PyTree:
         """Updates the model in place. Keyword arguments, such as `grad_scale`, go to `step`.
@@ -31,38 +69,40 @@ class Optimizer(nnx.Optimizer[M]):
             The change of each parameter, or of its master weight if it has one. Under `jit` it
             costs nothing unless it is used.
         """
-        params, grads = (
-            nnx.as_pure(nnx.state(x, self.wrt, graph=self.graph)) for x in (model, grads)
-        )
-        old = nnx.as_pure(self.opt_state)
-        new_params, state = step(self.tx, grads, old, params, **nnx.as_pure(kwargs))
-        nnx.update(model, new_params)
-        nnx.update(self.opt_state, nnx.state(state, graph=self.graph))
-        self.step[...] += 1
-        tree, before, after = Tree.of(params), _exact(params, old), _exact(new_params, state)
+        before, after = map(in_device_memory, self._apply(step, model, grads, kwargs))
+        tree = Tree.of(before[0])
         return tree.build(
             None if x is None else (b - a).astype(x.dtype)
-            for x, a, b in zip(tree.leaves, before, after, strict=True)
+            for x, a, b in zip(tree.leaves, _exact(*before), _exact(*after), strict=True)
         )
+
+    def update_with_metrics(self, model: M, grads: PyTree, /, **kwargs: object) -> Metrics:
+        """Like `update`, but returns the metrics of `optax_ext.step_with_metrics`."""
+        return self._apply(step_with_metrics, model, grads, kwargs)[2]
 
 
 class TrainState(train_state.TrainState):
     """`flax.training.train_state.TrainState`, with update and apply in one pass over memory."""
+
+    def _apply(self, how: Step, grads: PyTree, fields: dict[str, object]) -> tuple[PyTree, ...]:
+        extra = {k: fields.pop(k) for k in (*STEP_ARGUMENTS, "shardings") if k in fields}
+        is_fp8 = OVERWRITE_WITH_GRADIENT in grads
+        own, params = (grads["params"], self.params["params"]) if is_fp8 else (grads, self.params)
+        params, state, *metrics = how(self.tx, own, self.opt_state, params, **extra)
+        if is_fp8:
+            params = {"params": params, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+        return self.replace(step=self.step + 1, params=params, opt_state=state, **fields), *metrics
 
     def apply_gradients(self, *, grads: PyTree, **kwargs: object) -> Self:
         """`grad_scale`, `skip_update`, `found_inf` and `shardings` go to `step`.
 
         Other keyword arguments replace fields, as in Flax.
         """
-        extra = {
-            name: kwargs.pop(name) for name in (*STEP_ARGUMENTS, "shardings") if name in kwargs
-        }
-        params: PyTree
-        if OVERWRITE_WITH_GRADIENT in grads:
-            params, state = step(
-                self.tx, grads["params"], self.opt_state, self.params["params"], **extra
-            )
-            params = {"params": params, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
-        else:
-            params, state = step(self.tx, grads, self.opt_state, self.params, **extra)
-        return self.replace(step=self.step + 1, params=params, opt_state=state, **kwargs)
+        return self._apply(step, grads, kwargs)[0]
+
+    def apply_gradients_with_metrics(
+        self, *, grads: PyTree, **kwargs: object
+    ) -> tuple[Self, Metrics]:
+        """Like `apply_gradients`, but also returns the metrics of `optax_ext.step_with_metrics`."""
+        state, metrics = self._apply(step_with_metrics, grads, kwargs)
+        return state, metrics

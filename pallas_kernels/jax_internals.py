@@ -57,6 +57,7 @@ def _equations(jaxpr: Any) -> dict[Any, Any]:
 
 def producer(x: Value) -> Operation | None:
     """The operation that computes a value, looking into jitted and rematerialised functions."""
+    equation: Any
     if isinstance(x, _Inner):
         variable, jaxpr = x.variable, x.jaxpr
         if isinstance(variable, Literal):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import serialization
 
 import optax_ext
@@ -29,6 +30,10 @@ OPTIMIZERS = {
     "amsgrad_5_bytes": lambda **how: optax_ext.adamw(0.01, amsgrad=True, **FIVE_BYTES, **how),
     "adadelta": lambda **how: optax_ext.adadelta(**how),
     "adadelta_5_bytes": lambda **how: optax_ext.adadelta(**FIVE_BYTES, **how),
+    # It is stored in the middle of a window.
+    "accumulate": lambda **how: optax_ext.accumulate(optax_ext.adamw(0.01, **how), 3),
+    "fused": lambda **how: optax_ext.fuse(optax.adamw(0.01), **how),
+    "fused_8_bytes": lambda **how: optax_ext.fuse(optax.adamw(0.01), **EIGHT_BYTES, **how),
 }
 
 

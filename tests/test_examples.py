@@ -6,7 +6,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import pytest
+
+from optax_ext.check import __main__ as check
+from pallas_kernels import backends
 
 ROOT = Path(__file__).parents[1]
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -28,6 +32,8 @@ def run(*arguments):
     ("command", "share", "shown"),
     [
         ("train_lm.py --steps 60", 2 / 3, "Trained on the [A-Z]PU kernel"),
+        ("train_lm.py --steps 30 --optimizer muon", 2 / 3, "bfloat16.*fused"),
+        ("train_lm.py --steps 30 --optimizer lion", 0.8, "bfloat16.*kernel.*fused"),
         ("loss_scaling.py", 0.1, "skipped [1-9]"),
         ("sparse_embedding.py", 0.2, "rows were touched"),
         ("fsdp.py", 0.2, "@devices"),
@@ -41,6 +47,33 @@ def test_an_example_learns(command, share, shown):
     ).groups()
     assert float(after) < share * float(before)
     assert re.search(shown, result.stdout)
+
+
+def test_the_language_model_accumulates_logs_and_resumes(tmp_path):
+    command = ["examples/train_lm.py", "--checkpoint", tmp_path / "run", "--steps"]
+    first, second = (run(*command, steps, "--accumulate", "2").stdout for steps in ("4", "8"))
+    assert re.search(r"step 4: loss [\d.]+, rate \d\S+, norm [\d.]+", first)
+    assert "Resumed at step 4" in second
+    assert f"validation loss: {first.split()[-1]} ->" in second
+    assert "pass the same options" in run(*command, "9").stderr
+
+
+def test_the_self_check_passes_here_and_fails_on_a_wrong_kernel(monkeypatch, capsys):
+    result = run("-m", "optax_ext.check")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count(" ok\n") == len(check.MODES)
+
+    kernel = backends.load(jax.default_backend())
+    real = kernel.run
+    monkeypatch.setattr(kernel, "run", lambda *args: [x | {"mu": -x["mu"]} for x in real(*args)])
+    monkeypatch.setattr(check, "MODES", {"float32": check.MODES["float32"]})
+    monkeypatch.setattr(sys, "argv", ["check"])
+    assert check.main() == 1
+    assert "MISMATCH" in capsys.readouterr().out
+
+
+def test_the_reference_is_current():
+    assert run("docs/make_reference.py", "--check").returncode == 0, "Run make reference."
 
 
 def test_the_language_model_refuses_a_text_that_is_too_short(tmp_path):

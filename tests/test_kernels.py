@@ -7,14 +7,16 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optax_ext
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from pallas_kernels import backends, dispatch
 from pallas_kernels.dispatch import Request
-from pallas_kernels.task import Task
+from pallas_kernels.task import Source, Task
 from tests.helpers import (
+    HAS_GPU_KERNEL,
     assert_close,
     assert_identical,
     assert_same_up_to_ties,
@@ -22,6 +24,7 @@ from tests.helpers import (
     random_tree,
     train,
 )
+from tests.test_fuse import EVERY_OPERATION
 
 
 def against_xla(factory, kernel, shapes, dtype, route="step"):
@@ -144,3 +147,31 @@ def test_a_shards_indices_are_those_of_the_whole_array(blocks, backend):
     )
     (result,) = jax.jit(lambda task: dispatch.run([task], {}, Request(**backend)))(task)
     assert_identical(result["x"], np.tensordot(strides, np.indices(shape), 1).astype(np.int32))
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [
+        functools.partial(optax_ext.adamw, 0.1, amsgrad=True, clip_norm=1.0, **FIVE_BYTES),
+        functools.partial(optax_ext.adadelta, **EIGHT_BYTES),
+        lambda **how: optax_ext.accumulate(optax_ext.adamw(0.1, **how), 2),
+        functools.partial(optax_ext.fuse, optax.radam(0.1), skip_nonfinite=True, **EIGHT_BYTES),
+        functools.partial(optax_ext.fuse, EVERY_OPERATION),
+    ],
+    ids=["5 bytes", "8 bytes", "accumulate", "fused", "every operation"],
+)
+def test_pallas_lowers_the_tpu_kernel_without_the_tpu_compiler(factory):
+    tx, params = factory(backend="tpu"), jnp.ones((65, 257), "bfloat16")
+    export = jax.export.export(jax.jit(functools.partial(optax_ext.step, tx)), platforms=["tpu"])
+    assert "tpu_custom_call" in export(params, tx.init(params), params).mlir_module()
+
+
+@pytest.mark.parametrize(
+    ("source", "on_gpu", "on_tpu"),
+    [(Source.STORED, "gpu", "tpu"), (Source.PRODUCT, "gpu", "xla"), (Source.FUSIBLE, "xla", "xla")],
+)
+def test_xla_keeps_what_it_can_fuse_into_the_gradient(source, on_gpu, on_tpu):
+    task = Task({"x": jax.ShapeDtypeStruct((512, 512), "float32")}, {}, None, source=source)
+    for name, expected in ("gpu", on_gpu), ("tpu", on_tpu):
+        if name == "tpu" or HAS_GPU_KERNEL:
+            assert bool(backends.load(name).drawback(task, None)) == (expected == "xla")

@@ -1,4 +1,4 @@
-"""Imports point one way, and the manual's reference is current."""
+"""Imports point one way."""
 
 import re
 from pathlib import Path

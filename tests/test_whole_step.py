@@ -21,9 +21,8 @@ from benchmarks.compiled import (
 from benchmarks.models import MODELS
 from benchmarks.offline import clipped
 from benchmarks.storage import COMPACT
-from tests.helpers import assert_close, random_tree
+from tests.helpers import EACH_CHIP, UNCONFIRMED, assert_close, random_tree
 
-ONE_OF_EACH = pytest.mark.parametrize("chip", ["h100", "v5e:2x2"])
 OURS = {
     "plain": optax_ext.adamw(0.1),
     "clip_norm": optax_ext.adamw(0.1, clip_norm=1.0),
@@ -38,7 +37,7 @@ def optaxs(model, chip, *, clips):
     return bytes_moved(compiled), peak_bytes(compiled), len(launches(compiled))
 
 
-@ONE_OF_EACH
+@EACH_CHIP
 @pytest.mark.parametrize(
     ("model", "case"),
     [*itertools.product(MODELS, ["plain", "clip_norm"]), ("matrices", "Optax's clipping")],
@@ -52,7 +51,7 @@ def test_auto_never_loses(chip, model, case, compiler):
     assert len(launches(ours)) <= started - 100 or (chip, model) != ("h100", "transformer")
 
 
-@ONE_OF_EACH
+@EACH_CHIP
 @pytest.mark.parametrize("mode", COMPACT)
 def test_the_compact_modes_move_less_than_float32(chip, mode, compiler):
     tx = optax_ext.adamw(0.1, **COMPACT[mode])
@@ -62,7 +61,10 @@ def test_the_compact_modes_move_less_than_float32(chip, mode, compiler):
 
 @pytest.mark.parametrize(
     ("chip", "leaf", "reason"),
-    [("h100", "tokens", "operation that makes"), ("v5e:2x2", "qkv", "backward product")],
+    [
+        ("h100", "tokens", "operation that makes"),
+        pytest.param("v5e:2x2", "qkv", "backward product", marks=UNCONFIRMED),
+    ],
 )
 def test_explain_says_where_xla_fuses_the_update_into_the_gradient(chip, leaf, reason, compiler):
     model = MODELS["transformer"]

@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 T = TypeVar("T")
 Number = float | jax.Array
@@ -59,6 +60,20 @@ def positive(name: str, value: object) -> Number:
     if not isinstance(value, jax.core.Tracer) and not float(value) > 0:
         raise ValueError(f"{name}={value} must be above 0. Pass None to go without.")
     return value
+
+
+def count(name: str, value: object) -> Number:
+    value = scalar(name, value)
+    if not isinstance(value, jax.core.Tracer) and not (value >= 1 and value % 1 == 0):
+        raise ValueError(f"{name}={value} counts calls. Pass a whole number of at least 1.")
+    return value
+
+
+def transformation(tx: object) -> optax.GradientTransformation:
+    if not all(callable(getattr(tx, name, None)) for name in ("init", "update")):
+        remedy = "Call it first, as in" if callable(tx) else "Pass one such as"
+        raise TypeError(f"{tx!r} is not an Optax transformation. {remedy} optax.lion(1e-4).")
+    return tx
 
 
 def decay_rate(name: str, value: object) -> Number:

@@ -46,13 +46,14 @@ class Guards:
 
     skip_nonfinite: bool = dataclasses.field(default=False, metadata={"static": True})
     clip_norm: Number | None = None
+    skip_above: Number | None = None
     grad_scale: Number | None = None
     skips: tuple[Number, ...] = ()
     """The step is skipped if any of these is true."""
 
     @property
     def needs_norm(self) -> bool:
-        return self.skip_nonfinite or self.clip_norm is not None
+        return self.skip_nonfinite or self.clip_norm is not None or self.skip_above is not None
 
     def for_call(self, extra: Mapping[str, object]) -> "Guards":
         """These guards, with the extra arguments of one call of `update`."""
@@ -68,9 +69,12 @@ class Guards:
         )
 
 
-def checked_guards(clip_norm: object, skip_nonfinite: object) -> Guards:
-    limit = None if clip_norm is None else checks.positive("clip_norm", clip_norm)
-    return Guards(checks.flag("skip_nonfinite", skip_nonfinite), limit)
+def checked_guards(clip_norm: object, skip_nonfinite: object, skip_above: object) -> Guards:
+    return Guards(
+        checks.flag("skip_nonfinite", skip_nonfinite),
+        None if clip_norm is None else checks.positive("clip_norm", clip_norm),
+        None if skip_above is None else checks.positive("skip_above", skip_above),
+    )
 
 
 def checked_request(backend: str, interpret: bool) -> Request:

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ext._frontend.trees import Leaf
 from optax_ext.formats.floats import is_half
 from pallas_kernels.jax_internals import Value, producer
 from pallas_kernels.task import Source
@@ -23,7 +24,7 @@ _DEEPEST = 6
 class Origin(NamedTuple):
     """A gradient is `array` times `factor`."""
 
-    array: jax.Array
+    array: Leaf
     factor: jax.Array | None = None
     source: Source = Source.ARGUMENT
 
@@ -55,9 +56,14 @@ def _beginning(x: Value) -> tuple[np.dtype, Source]:
     return x.dtype, kind or (Source.STORED if name else Source.ARGUMENT)
 
 
-def origin_of(grad: jax.Array, *, is_read_twice: bool) -> Origin:
+def origin_of(grad: Leaf, *, is_read_twice: bool) -> Origin:
     """`is_read_twice` says that the norm reads the gradient first, and knows of no factor."""
-    if not producer(grad) or not grad.ndim or grad.dtype.kind == "c":
+    if (
+        not isinstance(grad, jax.Array)
+        or not producer(grad)
+        or not grad.ndim
+        or grad.dtype.kind == "c"
+    ):
         return Origin(grad)
     array, factor = (grad, 1.0) if is_read_twice or grad.dtype != jnp.float32 else _unscaled(grad)
     dtype, source = _beginning(array)

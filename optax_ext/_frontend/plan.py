@@ -43,8 +43,6 @@ class Plan:
 
     def from_origin(self, *, is_read_twice: bool) -> "Plan":
         """The plan that takes the gradient as it was before it was widened or scaled."""
-        if isinstance(self.grad, RowGrad):
-            return self
         grad, factor, source = origin_of(self.grad, is_read_twice=is_read_twice)
         return dataclasses.replace(self, grad=grad, grad_factor=factor, source=source)
 
@@ -109,7 +107,9 @@ def warn_of_underflow(update: np.dtype, param: np.dtype, path: str) -> None:
         )
 
 
-def placement_of(array: Leaf, sharding: object, path: str) -> Placement:
+def placement_of(array: Leaf, sharding: object, path: str, *, state: Leaf = None) -> Placement:
+    """The work is split like the leaf's state, if that is split at all, and else like the leaf."""
+    array = state if state is not None and any(jax.typeof(state).sharding.spec) else array
     if not isinstance(sharding, Sharding | PartitionSpec | None):
         raise TypeError(
             f"shardings has {sharding!r} for {path}. Pass a NamedSharding or a PartitionSpec."
@@ -152,5 +152,5 @@ def plan_leaf(
     grad = checked_gradient(grad, shape, dtype, path)
     formats = options.storage.formats(options.rule, shape, dtype, path)
     check_leaf(options.storage, formats.layout(shape), state.stored, path)
-    placement = placement_of(like, sharding, path)
+    placement = placement_of(like, sharding, path, state=first_slot)
     return Plan(grad, param, state, shape, formats, update_dtype(grad, dtype), placement, position)

@@ -42,14 +42,17 @@ def is_inexact(x: Leaf) -> bool:
     return is_array(x) and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
+def _bare(path: jax.tree_util.KeyPath) -> jax.tree_util.KeyPath:
+    """The path without the key that one of NNX's variables adds."""
+    return path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
+
+
 class Name(tuple[str, ...]):
     """A leaf's keys, whatever containers hold it. It prints as "dense/kernel"."""
 
     @classmethod
     def of(cls, path: jax.tree_util.KeyPath) -> "Name":
-        # NNX's variables add nothing to a name.
-        path = path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
-        return cls(jax.tree_util.keystr((key,), simple=True) for key in path)
+        return cls(jax.tree_util.keystr((key,), simple=True) for key in _bare(path))
 
     def __str__(self) -> str:
         return "/".join(self)
@@ -80,6 +83,15 @@ class Tree:
     @functools.cached_property
     def paths(self) -> list[str]:
         return [jax.tree_util.keystr(key) or "(the root)" for key in self.keys]
+
+    @functools.cached_property
+    def _positions(self) -> dict[jax.tree_util.KeyPath, int]:
+        return {_bare(key): position for position, key in enumerate(self.keys)}
+
+    def owner(self, path: jax.tree_util.KeyPath) -> int | None:
+        """The position of the leaf to which the entry of a state at this path belongs."""
+        ends = (_bare(path)[start:] for start in range(len(path) + 1))
+        return next((self._positions[end] for end in ends if end in self._positions), None)
 
     def build(self, leaves: Iterable[Leaf]) -> PyTree:
         return self.structure.unflatten(leaves)
@@ -135,10 +147,3 @@ class Tree:
 
 def float_leaves(tree: PyTree) -> dict[Name, Leaf]:
     return {name: x for name, x in Tree.of(tree).by_name.items() if is_inexact(x)}
-
-
-def placed_like(x: Leaf, like: Leaf) -> jax.Array:
-    """`x` on the devices of `like`, and split as it is."""
-    if not isinstance(like, jax.Array) or not (like.committed or len(like.sharding.device_set) > 1):
-        return jnp.asarray(x)
-    return jax.device_put(x, like.sharding)

@@ -10,8 +10,10 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, Sharding
 
+from optax_ext._frontend.places import in_device_memory
 from optax_ext._frontend.trees import PyTree, Tree, is_array, is_inexact
 from optax_ext._step.listener import Work
+from optax_ext._step.masters import check_one_keeper
 from optax_ext._step.rehearsal import Application, shardings_by_path
 from optax_ext.formats.weight import UPDATE
 from pallas_kernels.dispatch import Choice
@@ -83,6 +85,8 @@ def _choice(work: Work, devices: list[jax.Device], *, may_follow_product: bool) 
         )
         if fused != choice:
             choice = Choice(choice.backend, f"{choice.reason}; but in a whole step, {fused.reason}")
+    if work.note:
+        choice = Choice(choice.backend, f"{choice.reason}; {work.note}")
     if placement != job.placement:
         return Choice(choice.backend, "its shards cut through blocks of 32 along the last axis")
     if UPDATE in job.results:
@@ -122,9 +126,12 @@ def explain(
     devices = _devices(tree, shardings)
 
     def trace(params: PyTree) -> None:
+        params = in_device_memory(params)
         traced, grads = Tree.of(params), gradient_of(params) if gradient_of else params
         by_path = shardings_by_path(traced, shardings)
-        for call in Application(tx, grads, tx.init(params), traced, by_path, extra).apply()[2]:
+        state = tx.init(params)
+        check_one_keeper(state)
+        for call in Application(tx, grads, state, traced, by_path, extra).apply()[2]:
             for work in call.work():
                 choices[work.path] = _choice(
                     work, devices, may_follow_product=not (gradient_of or call.guards.needs_norm)

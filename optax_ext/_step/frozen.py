@@ -41,7 +41,7 @@ def _follow(jaxpr: Jaxpr, inputs: Sequence[Fate]) -> list[Fate]:
     flags: set[object] = set()
 
     def of(variables: Sequence[object]) -> list[Fate]:
-        return [Fate(0 if isinstance(x, Literal) else fates.get(x, 0)) for x in variables]  # type: ignore[call-overload]
+        return [Fate(0 if isinstance(x, Literal) else fates.get(x, 0)) for x in variables]
 
     for equation in jaxpr.eqns:
         given, name = of(equation.invars), equation.primitive.name

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Guards
 from optax_ext._frontend.trees import Leaf, PyTree, is_array
 from optax_ext._update.jobs import Job
@@ -24,6 +25,7 @@ class Move(NamedTuple):
 
     path: str
     param: Leaf
+    grad: Leaf
     update: Leaf
     new_param: Leaf
     """None unless the transformation wrote the parameter itself, or left it alone."""
@@ -33,10 +35,10 @@ class Move(NamedTuple):
         """Its update is what `optax.apply_updates` adds without changing a bit."""
         like = grad if param is None else param
         if not is_array(like) or jnp.issubdtype(jax.typeof(like).dtype, jax.dtypes.extended):
-            return cls(path, param, None, param)
+            return cls(path, param, grad, None, param)
         zeros = jnp.zeros_like(like)
         return cls(
-            path, param, -zeros if jnp.issubdtype(zeros.dtype, jnp.inexact) else zeros, param
+            path, param, grad, -zeros if jnp.issubdtype(zeros.dtype, jnp.inexact) else zeros, param
         )
 
 
@@ -48,6 +50,7 @@ class Work(NamedTuple):
     job: Job
     scalars: StepScalars
     request: Request
+    note: str = ""
 
 
 class Call(NamedTuple):
@@ -55,9 +58,17 @@ class Call(NamedTuple):
 
     moves: Sequence[Move]
     guards: Guards
+    request: Request
     work: Callable[[], list[Work]]
     aims_at_weights: bool
-    """Whether its updates, if they are applied as they are, move 16-bit weights correctly."""
+    norm: jax.Array | None
+    """The unscaled norm of its gradients, if it took that."""
+    rates: tuple[Number, ...]
+    schedule: Callable[[jax.Array], Any] | None = None
+    is_window: bool = False
+    """Whether the norm is that of the mean of several gradients."""
+    trace: object = None
+    """The trace in which its values are valid."""
 
 
 class Part(NamedTuple):
@@ -70,6 +81,9 @@ class Part(NamedTuple):
 
 class Listener:
     """The default, under a plain `init` or `update`."""
+
+    measures: bool = False
+    """Whether metrics are wanted."""
 
     def initialised(self, part: Part) -> None:
         pass

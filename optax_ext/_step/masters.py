@@ -5,36 +5,60 @@ from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+import optax
 from jax.typing import ArrayLike
 
-from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves, placed_like
-from optax_ext._step.parts import map_own, own_states
-from optax_ext.formats.weight import WeightFormat
+from optax_ext._frontend.places import in_device_memory, placed_like
+from optax_ext._frontend.trees import (
+    Leaf,
+    Name,
+    PyTree,
+    Tree,
+    float_leaves,
+    is_array,
+    is_inexact,
+    unwrapped,
+)
+from optax_ext._step.parts import find, is_own, is_rule_state, replace
+from optax_ext.formats.floats import is_half
+from optax_ext.formats.weight import PARAM, WeightFormat
 from optax_ext.rules.base import State
+
+_read = jax.jit(WeightFormat.read, static_argnums=0)
+_write = jax.jit(functools.partial(WeightFormat.write, noise=None), static_argnums=0)
+_beside = jax.jit(WeightFormat.master_beside, static_argnums=0)
 
 
 def stored_masters(state: PyTree) -> dict[Name, jax.Array]:
     """If several transformations keep a leaf's master, the last one's counts."""
-    trees = (Tree.of(own.master) for own in own_states(state))
+    trees = (Tree.of(own.master) for own in find(is_own, state))
     return {k: x for tree in trees for k, x in tree.by_name.items() if x is not None}
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _read(format: WeightFormat, param: jax.Array, stored: jax.Array) -> jax.Array:
-    return format.read(param, stored)
-
-
-@functools.partial(jax.jit, static_argnums=0)
-def _beside(format: WeightFormat, param: jax.Array, exact: jax.Array) -> jax.Array:
-    return format.master_beside(param, exact)
+def check_one_keeper(state: PyTree) -> None:
+    """The later of two masters of a leaf would silently undo the earlier."""
+    states = find(is_own, state)
+    for fused in (own for own in states if not is_rule_state(own)):
+        others = stored_masters([own for own in states if own is not fused])
+        if twice := stored_masters(fused).keys() & others.keys():
+            raise ValueError(
+                f"Two layers of tx keep master weights for {min(twice)}. Wrap the whole chain in "
+                "one optax_ext.fuse, or pass master_weights=None to all but the last."
+            )
 
 
 def read_masters(state: PyTree, params: PyTree) -> dict[Name, jax.Array]:
     """The exact weight of each leaf that has a master."""
-    weights = float_leaves(params)
+    weights, masters = float_leaves(params), stored_masters(state)
+    pairs = {
+        name: in_device_memory((weights[name], masters[name]))
+        for name in weights
+        if name in masters
+    }
     return {
-        name: _read(WeightFormat.of(weights[name].dtype, stored.dtype), weights[name], stored)
-        for name, stored in stored_masters(state).items()
+        k: _read(WeightFormat.of(x.dtype, stored.dtype), placed_like(x, stored), stored)
+        for k, (x, stored) in pairs.items()
     }
 
 
@@ -45,14 +69,100 @@ def with_masters(state: PyTree, params: PyTree, exact: Mapping[Name, ArrayLike])
     def master(name: Name, old: jax.Array | None) -> jax.Array | None:
         if old is None or name not in exact:
             return old
-        param = jnp.asarray(weights[name])
-        new = _beside(
-            WeightFormat.of(param.dtype, old.dtype), param, placed_like(exact[name], param)
-        )
-        return placed_like(new, old)
+        param = in_device_memory(jnp.asarray(weights[name]))
+        format = WeightFormat.of(param.dtype, old.dtype)
+        return placed_like(_beside(format, param, placed_like(exact[name], param)), old)
 
     def replaced(own: State) -> State:
         tree = Tree.of(own.master)
         return own._replace(master=tree.build(map(master, tree.names, tree.leaves)))
 
-    return map_own(replaced, state)
+    return replace(is_own, replaced, state)
+
+
+def _check_belongs(tx: optax.GradientTransformation, state: PyTree, params: Tree) -> None:
+    def outline(state: PyTree) -> dict[Name, str]:
+        found = {
+            k: f"of shape {np.shape(x)}" for k, x in Tree.of(state).by_name.items() if is_array(x)
+        }
+        return found | {
+            Name(("master", *k)): f"a {x.dtype}{list(x.shape)}"
+            for k, x in stored_masters(state).items()
+        }
+
+    arrays = params.build(
+        x if isinstance(x, jax.Array | np.ndarray) or is_inexact(x) else None for x in params.leaves
+    )
+    # An Equinox model's settings are no parameters, and the state shows whether a number is one.
+    found, expected = outline(state), outline(jax.eval_shape(tx.init, arrays))
+    loose = {k for k, x in params.by_name.items() if not isinstance(x, jax.Array | np.ndarray)}
+    for name in sorted(found.keys() | expected.keys()):
+        if found.get(name) != expected.get(name) and not any(name[-len(k) :] == k for k in loose):
+            raise ValueError(
+                f"The state does not belong to tx and these parameters: its {name} is "
+                f"{found.get(name, 'missing')}, but should be {expected.get(name, 'missing')}. "
+                "Pass the ones that it was made with, or convert it with optax_ext.interop.convert."
+            )
+
+
+def get_masters(tx: optax.GradientTransformation, state: PyTree, params: PyTree) -> PyTree:
+    """The weights with all the precision that the state holds, for export or for an average.
+
+    Args:
+        tx: Any Optax transformation.
+        state: The state of `tx`.
+        params: The parameters.
+
+    Returns:
+        A tree like `params`, in which each 16-bit leaf is float32. Other leaves are as they were.
+    """
+    tree = Tree.of(params)
+    _check_belongs(tx, state, tree)
+    masters = read_masters(state, params)
+
+    def exact(name: Name, x: Leaf) -> Leaf:
+        if not is_inexact(x) or not is_half(jax.typeof(x).dtype):
+            return x
+        return placed_like(
+            masters[name] if name in masters else in_device_memory(x).astype("float32"), x
+        )
+
+    return tree.build(map(exact, tree.names, tree.leaves))
+
+
+def set_masters(
+    tx: optax.GradientTransformation, state: PyTree, params: PyTree, weights: PyTree
+) -> tuple[PyTree, PyTree]:
+    """Replaces the weights, and keeps as many of their digits as the storage allows.
+
+    Args:
+        tx: Any Optax transformation.
+        state: The state of `tx`. Its moments stay as they are.
+        params: The parameters, which give each leaf's dtype and sharding.
+        weights: The new weights, usually float32, in a tree like `params`. A leaf that is None
+            stays as it is.
+
+    Returns:
+        The new parameters and the new state.
+    """
+    tree, masters, exact = Tree.of(params), stored_masters(state), {}
+    _check_belongs(tx, state, tree)
+    given = tree.leaves_of(unwrapped(weights), "weights", "Pass a tree like the parameters.")
+
+    def rounded(name: Name, param: Leaf, new: Leaf) -> Leaf:
+        if new is None or not is_array(param):
+            return param
+        if np.shape(new) != np.shape(param):
+            raise ValueError(
+                f"weights has shape {np.shape(new)} at {name}, but the parameter has shape "
+                f"{np.shape(param)}. Pass weights shaped like the parameters."
+            )
+        new, dtype = placed_like(new, in_device_memory(param)), jax.typeof(param).dtype
+        if name in masters:
+            exact[name] = new = new.astype(jnp.float32)
+            new = _write(WeightFormat.of(dtype, masters[name].dtype), new)[PARAM]
+        # A copy, so that donating the parameters cannot delete the caller's weights.
+        return placed_like(jnp.array(new, dtype), param)
+
+    params = tree.build(map(rounded, tree.names, tree.leaves, given))
+    return params, with_masters(state, params, exact)

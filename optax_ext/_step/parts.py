@@ -10,20 +10,26 @@ from optax_ext._frontend.trees import PyTree
 from optax_ext._step.listener import NOBODY, Listener, Part, current, listening
 from optax_ext.rules.base import State
 
-
-def is_own(node: PyTree) -> bool:
-    """Whether this is the state of one of our transformations that can keep masters."""
-    return isinstance(node, tuple) and {"master", "skipped", "tags"} <= {
-        *getattr(node, "_fields", ())
-    }
+Kind = Callable[[PyTree], bool]
 
 
-def own_states(state: PyTree) -> list[State]:
-    return list(filter(is_own, jax.tree.leaves(state, is_leaf=is_own)))
+def _having(*fields: str) -> Kind:
+    return lambda node: isinstance(node, tuple) and {*fields} <= {*getattr(node, "_fields", ())}
 
 
-def map_own(function: Callable[[State], State], state: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: function(x) if is_own(x) else x, state, is_leaf=is_own)
+is_own = _having("master", "skipped", "tags")
+"""The state of a rule or of `fuse`, both of which can keep masters."""
+is_rule_state = _having("master", "leaf_count")
+is_window = _having("spoiled", "skipped_windows")
+
+
+def find(kind: Kind, state: PyTree) -> list[State]:
+    """The outermost states of this kind."""
+    return list(filter(kind, jax.tree.leaves(state, is_leaf=kind)))
+
+
+def replace(kind: Kind, function: Callable[[State], State], state: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: function(x) if kind(x) else x, state, is_leaf=kind)
 
 
 class _Parts(Listener):
@@ -34,11 +40,13 @@ class _Parts(Listener):
         self.by_state[id(part.state)] = part
 
 
-def initialise(init: optax.TransformInitFn, params: PyTree) -> tuple[PyTree, list[Part | None]]:
-    """A fresh state, and the part behind each of its `own_states`, unless a wrapper rebuilt it."""
+def initialise(
+    kind: Kind, init: optax.TransformInitFn, params: PyTree
+) -> tuple[PyTree, list[Part | None]]:
+    """A fresh state, and the part behind each state of this kind, unless a wrapper rebuilt it."""
     with listening(_Parts()) as listener:
         state = init(params)
-    return state, [listener.by_state.get(id(own)) for own in own_states(state)]
+    return state, [listener.by_state.get(id(own)) for own in find(kind, state)]
 
 
 def is_mapped_with_masters(owner: object, placeholder: PyTree) -> bool:
@@ -54,8 +62,8 @@ def is_mapped_with_masters(owner: object, placeholder: PyTree) -> bool:
     )
     if asking is None or current.get() is not NOBODY:
         return False
-    tx, states = asking.f_locals["initable"], own_states(asking.f_locals["state"])
-    _, parts = initialise(getattr(tx, "init", tx), placeholder)
+    tx, states = asking.f_locals["initable"], find(is_own, asking.f_locals["state"])
+    _, parts = initialise(is_own, getattr(tx, "init", tx), placeholder)
     # optax.inject_hyperparams builds a new owner each time, and then any state will have to do.
     mine = [x for x, part in zip(states, parts, strict=False) if part and part.owner is owner]
     return any(state.master is not None for state in mine or states)

@@ -7,8 +7,10 @@ from collections.abc import Container, Mapping
 
 import jax
 import optax
+from jax.extend.core import get_opaque_trace_state
 
 from optax_ext._frontend.options import STEP_ARGUMENTS
+from optax_ext._frontend.places import split_like
 from optax_ext._frontend.trees import GRADIENT_REMEDY, Leaf, PyTree, Tree, is_array
 from optax_ext._step import frozen
 from optax_ext._step.listener import Call, Listener, Move, listening
@@ -32,6 +34,7 @@ class _Recorder(Listener):
     shardings: Mapping[str, object]
     writers: Container[int] | None
     """The numbers of the calls that may write parameters. In a rehearsal it is None: all may."""
+    measures: bool = False
     calls: list[Call] = dataclasses.field(default_factory=list)
 
     def wants_params(self) -> bool:
@@ -48,6 +51,7 @@ class _Recorder(Listener):
                 update=frozen.marked(move.update, aims_at_weight=call.aims_at_weights)
             )
 
+        call = call._replace(trace=get_opaque_trace_state())
         self.calls.append(
             call._replace(moves=[*map(marked, call.moves)]) if self.writers is None else call
         )
@@ -65,17 +69,19 @@ class Application:
     shardings: Mapping[str, object]
     """By the leaf's path."""
     extra: Mapping[str, object]
+    measures: bool = False
+
+    def call(self, writers: Container[int] | None) -> tuple[PyTree, PyTree, list[Call]]:
+        """The updates, the new state, and the calls of our transformations."""
+        params, extra = self.params.build(self.params.leaves), accepted(self.tx, self.extra)
+        with listening(_Recorder(self.shardings, writers, self.measures)) as recorder:
+            updates, state = self.tx.update(self.grads, self.state, params, **extra)
+        return updates, state, recorder.calls
 
     def update(self, writers: Container[int] | None) -> tuple[list[Leaf], PyTree, list[Call]]:
-        """Each leaf's update, the new state, and the calls of our transformations."""
-        params, extra = self.params.build(self.params.leaves), accepted(self.tx, self.extra)
-        with listening(_Recorder(self.shardings, writers)) as recorder:
-            updates, state = self.tx.update(self.grads, self.state, params, **extra)
-        return (
-            self.params.leaves_of(updates, "The gradient tree", GRADIENT_REMEDY),
-            state,
-            recorder.calls,
-        )
+        """The same, with one update for each leaf."""
+        updates, state, calls = self.call(writers)
+        return self.params.leaves_of(updates, "The gradient tree", GRADIENT_REMEDY), state, calls
 
     def rehearse(self) -> set[int]:
         """The numbers of the calls whose updates come out of `tx` untouched.
@@ -117,7 +123,9 @@ class Application:
         def applied(param: Leaf, update: Leaf) -> Leaf:
             if (new := written.get((id(param), id(update)))) is not None:
                 return new
-            return param if update is None else optax.apply_updates(param, update)
+            return (
+                param if update is None else split_like(optax.apply_updates(param, update), param)
+            )
 
         return list(map(applied, self.params.leaves, updates)), state, calls
 

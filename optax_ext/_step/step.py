@@ -7,15 +7,19 @@ import jax
 import numpy as np
 import optax
 
+from optax_ext._frontend import places
 from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext._step.eager import compiled, is_traced
+from optax_ext._step.masters import check_one_keeper
+from optax_ext._step.metrics import Metrics, measure
 from optax_ext._step.rehearsal import Application, shardings_by_path
 
+Extra = Mapping[str, object]
 
-def arrays_only(params: Tree, grads: PyTree) -> PyTree:
+
+def _arrays_only(params: Tree, grads: PyTree) -> PyTree:
     """The parameters without the functions and settings that an Equinox model holds as leaves."""
-    given = Tree.of(grads)
-    trained = {name for name, x in zip(given.names, given.leaves, strict=True) if x is not None}
+    trained = {name for name, x in Tree.of(grads).by_name.items() if x is not None}
     arrays = jax.Array | np.ndarray | np.generic
     leaves = zip(params.names, params.leaves, strict=True)
     return params.build(
@@ -23,27 +27,68 @@ def arrays_only(params: Tree, grads: PyTree) -> PyTree:
     )
 
 
-def _own_sharding(param: Leaf) -> jax.NamedSharding | None:
-    sharding = getattr(param, "sharding", None)
+def _on_mesh(x: Leaf) -> jax.NamedSharding | None:
+    sharding = getattr(x, "sharding", None)
     return sharding if isinstance(sharding, jax.NamedSharding) else None
+
+
+def _visible_shardings(params: Tree, state: PyTree) -> PyTree:
+    """How each leaf's state is split, or else the leaf itself."""
+    shardings = list(map(_on_mesh, params.leaves))
+    for path, x in jax.tree.leaves_with_path(state):
+        owner, sharding = params.owner(path), _on_mesh(x)
+        if (
+            owner is not None
+            and sharding
+            and any(sharding.spec)
+            and x.shape == np.shape(params.leaves[owner])
+        ):
+            shardings[owner] = sharding
+    return params.build(shardings)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Step:
     tx: optax.GradientTransformation
+    measures: bool
+
+    def traced(
+        self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
+    ) -> tuple[list[Leaf], PyTree, Metrics]:
+        check_one_keeper(state)
+        tree = Tree.of(places.in_device_memory(params))
+        given, by_path = places.in_device_memory((grads, state)), shardings_by_path(tree, shardings)
+        application = Application(self.tx, given[0], given[1], tree, by_path, extra, self.measures)
+        weights, new, calls = application.apply()
+        metrics = measure(application, new, calls) if self.measures else {}
+        weights, new = places.back_in_memory_of((weights, new), (Tree.of(params).leaves, state))
+        return weights, new, metrics
+
+    def eager(
+        self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
+    ) -> tuple[list[Leaf], PyTree, Metrics]:
+        tree = Tree.of(params)
+        shardings = _visible_shardings(tree, state) if shardings is None else shardings
+        *new, metrics = compiled(_Step.traced, self, grads, state, params, shardings, extra)
+        # On an automatic mesh, XLA is free to hand the weights back split like their state.
+        weights = [
+            x
+            if x is None or not _on_mesh(old) or x.sharding == old.sharding
+            else places.placed_like(x, old)
+            for x, old in zip(new[0], tree.leaves, strict=True)
+        ]
+        return weights, places.back_in_memory_of(new[1], state), metrics
 
     def __call__(
-        self,
-        grads: PyTree,
-        state: PyTree,
-        params: PyTree,
-        shardings: PyTree,
-        extra: Mapping[str, object],
-    ) -> tuple[list[Leaf], PyTree]:
-        tree = Tree.of(params)
-        return Application(
-            self.tx, grads, state, tree, shardings_by_path(tree, shardings), extra
-        ).apply()[:2]
+        self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
+    ) -> tuple[PyTree, PyTree, Metrics]:
+        tree, run = (
+            Tree.of(params),
+            self.traced if is_traced(grads, state, params, extra) else self.eager,
+        )
+        new, state, metrics = run(grads, state, _arrays_only(tree, grads), shardings, extra)
+        weights = (old if x is None else x for old, x in zip(tree.leaves, new, strict=True))
+        return tree.build(weights), state, metrics
 
 
 def step(
@@ -65,20 +110,35 @@ def step(
         grads: The gradients. A leaf may be None, to leave it alone, or a `RowGrad`.
         state: The state of `tx`.
         params: The parameters.
-        shardings: How the parameters are split, where their types do not show it, as on an
-            automatic mesh: a tree prefix of `NamedSharding`s or `PartitionSpec`s.
+        shardings: How each leaf and its state are split, where their types do not show it, as on
+            an automatic mesh: a tree prefix of `NamedSharding`s or `PartitionSpec`s.
         **extra: Passed on to `tx.update`, such as `grad_scale` and `skip_update`.
 
     Returns:
         The new parameters and the new state.
     """
-    tree = Tree.of(params)
-    params = arrays_only(tree, grads)
-    if is_traced(grads, state, params, extra):
-        new, state = _Step(tx)(grads, state, params, shardings, extra)
-    else:
-        shardings = jax.tree.map(_own_sharding, params) if shardings is None else shardings
-        new, state = compiled(_Step(tx), grads, state, params, shardings, extra)
-    return tree.build(
-        old if x is None else x for old, x in zip(tree.leaves, new, strict=True)
-    ), state
+    return _Step(tx, measures=False)(grads, state, params, shardings, extra)[:2]
+
+
+def step_with_metrics(
+    tx: optax.GradientTransformation,
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    *,
+    shardings: PyTree = None,
+    **extra: object,
+) -> tuple[PyTree, PyTree, Metrics]:
+    """`step`, with a dict of scalars for a log as a third result.
+
+    The norm costs nothing if the optimizer clips or guards, and one read of the gradients if not.
+    Under `accumulate`, the metrics describe the window so far.
+
+    Returns:
+        The new parameters, the new state, and a dict. Its `grad_norm` is the norm of all
+        gradients, unscaled and unclipped. `skipped` says whether any optimizer skipped the step.
+        `learning_rate` is the rate that was used, or a tuple of them in the chain's order, and is
+        left out if it cannot be known. Under `accumulate`, `applied` says whether the window has
+        just closed.
+    """
+    return _Step(tx, measures=True)(grads, state, params, shardings, extra)

@@ -15,7 +15,7 @@ from optax_ext._frontend.plan import Plan
 from optax_ext._frontend.state import Clock, LeafState, Unpacked
 from optax_ext._update import jobs
 from optax_ext._update.body import RuleBody
-from optax_ext._update.guards import Squares, guard, largest_safe_norm, reading
+from optax_ext._update.guards import guard, largest_safe_norm, reading
 from optax_ext._update.jobs import Job
 from optax_ext._update.scalars import StepScalars, next_count, noise_keys
 from optax_ext.formats.floats import widened
@@ -61,7 +61,7 @@ class Outcome(NamedTuple):
     updates: list[jax.Array]
     params: list[jax.Array | None]
     scalars: StepScalars
-    squares: Squares | None
+    norm: jax.Array | None
 
 
 def _tick(options: Options, hyper: Scalars, clock: Clock, dtype: np.dtype) -> tuple[Scalars, Clock]:
@@ -119,11 +119,9 @@ def advance(
     kept_in = {format.dtype for plan in plans for _, format in plan.formats.slots}
     safe_norm = largest_safe_norm(kept_in | {plan.formats.weight.working_dtype for plan in plans})
     readings = [reading(job.grad, job.shape, job.runs_on) for job in work if job.grad is not None]
-    step, squares = guard(guards, readings, options.request, dtype, safe_norm)
+    step, norm = guard(guards, readings, options.request, dtype, safe_norm)
     step = (_with_rates(step, rates, dtype) if rates else step)._replace(own=own)
-    if any(plan.grad_factor is not None for plan in plans):
-        factors = [1 if plan.grad_factor is None else plan.grad_factor for plan in plans]
-        step = step.times(jnp.asarray(factors, dtype))
+    step = step.times_each([plan.grad_factor for plan in plans], dtype)
     if options.maximize:
         step = step.times(jnp.asarray(-1, dtype))
     if noisy:
@@ -141,4 +139,4 @@ def advance(
             functools.partial(jnp.where, step.enabled), taken, passed
         )
     state = Unpacked(ticked, skipped, [*map(LeafState, results, clocks)])
-    return Outcome(state, updates, params, step, squares)
+    return Outcome(state, updates, params, step, norm)

@@ -11,7 +11,6 @@ from jax import lax
 from optax_ext._update.jobs import GRAD
 from optax_ext._update.scalars import StepScalars
 from optax_ext.formats.bits import round_to
-from optax_ext.formats.floats import is_half
 from optax_ext.formats.master_bits import MasterBits
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import MASTER, PARAM, UPDATE, WeightFormat
@@ -76,14 +75,10 @@ class RuleBody:
         stored = self.formats.encode(slots, noise, tile, step.own)
 
         change = self._decayed(direction, exact, step) if self.decoupled else direction
-        if step.rate is not None:
-            change = -step.rate * change
-            if exact is not None and self.writes_param:
-                return stored | format.write(exact + change, noise)
-            has_target = is_half(format.dtype) and (format.master or self.noisy)
-            if weight is not None and exact is not None and has_target:
-                return stored | format.aim(weight, exact + change, noise, self.update_dtype)
-        return stored | {UPDATE: change.astype(self.update_dtype)}
+        if step.rate is None:
+            return stored | {UPDATE: change.astype(self.update_dtype)}
+        aim = None if self.writes_param else self.update_dtype
+        return stored | format.moved(weight, exact, -step.rate * change, noise, aim)
 
     def _decayed(self, x: jax.Array, weight: jax.Array | None, step: StepScalars) -> jax.Array:
         if step.decay is None or weight is None:

@@ -1,16 +1,15 @@
 """The state before the first step."""
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import NamedSharding, PartitionSpec
 
 from optax_ext._frontend.options import Options
 from optax_ext._frontend.state import Clock, LeafState, Unpacked, tag_names
-from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_inexact
+from optax_ext._frontend.trees import Leaf, Tree, is_inexact
 from optax_ext.formats.storage import Formats, is_scale
 from optax_ext.formats.weight import MASTER
 from pallas_kernels.backends.xla.whole import block_max
@@ -44,15 +43,12 @@ def fresh_leaf(formats: Formats, param: jax.Array) -> Arrays:
     return stored
 
 
-def zero_beside(arrays: PyTree) -> Callable[..., jax.Array]:
-    """Makes counters, which lie on the arrays' mesh from the start, as they do after a step."""
-    known = [x.sharding for x in jax.tree.leaves(arrays) if not isinstance(x, jax.core.Tracer)]
-    meshed = (x.update(spec=PartitionSpec()) for x in known if isinstance(x, NamedSharding))
-    return functools.partial(jnp.zeros, shape=(), dtype=jnp.int32, device=next(meshed, None))
+def zero(dtype: str = "int32") -> jax.Array:
+    return jnp.zeros((), dtype)
 
 
-def fresh_tags(tags: Mapping[str, str], like: jax.Array) -> Arrays | None:
-    return {tag: jnp.ones_like(like, jnp.int8) for tag in tag_names(tags)} or None
+def fresh_tags(tags: Mapping[str, str]) -> Arrays | None:
+    return {tag: jnp.ones((), jnp.int8) for tag in tag_names(tags)} or None
 
 
 def fresh(options: Options, tree: Tree) -> Unpacked:
@@ -63,7 +59,7 @@ def fresh(options: Options, tree: Tree) -> Unpacked:
     pairs = zip(tree.paths, tree.leaves, strict=True)
     stored = [arrays(path, as_array(x)) if is_inexact(x) else {} for path, x in pairs]
     widths = [jnp.finfo(jax.typeof(x).dtype).bits for x in tree.leaves if is_inexact(x)]
-    zero, own = zero_beside(stored), options.per_leaf_count
+    own = options.per_leaf_count
 
     def clock(*, with_tallies: bool) -> Clock:
         names = options.rule.tally_names if with_tallies else ()

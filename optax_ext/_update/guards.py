@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Guards
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._update import jobs
@@ -34,6 +35,10 @@ class Squares(NamedTuple):
         overflowed = ~jnp.isfinite(self.plain)
         shrink = jnp.where(overflowed, _SHRINK, 1).astype(self.plain.dtype)
         return root(jnp.where(overflowed, self.shrunk, self.plain)), shrink
+
+    def unscaled_norm(self, scale: Number) -> jax.Array:
+        norm, shrink = self.norm()
+        return norm / jnp.asarray(scale, norm.dtype) / shrink
 
 
 def _squares(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
@@ -63,15 +68,17 @@ def largest_safe_norm(dtypes: Iterable[np.dtype]) -> float:
 
 def guard(
     guards: Guards, readings: Sequence[Job], request: Request, dtype: np.dtype, safe_norm: float
-) -> tuple[StepScalars, Squares | None]:
-    """The factors on the gradients and whether the step takes place; and the sums, if needed."""
+) -> tuple[StepScalars, jax.Array | None]:
+    """The factors on the gradients and whether the step takes place; and the norm, if needed."""
     scale = jnp.asarray(1 if guards.grad_scale is None else guards.grad_scale, dtype)
     step = StepScalars({}, grad_factor=None if guards.grad_scale is None else 1 / scale)
-    go, squares = [~jnp.asarray(flag, bool) for flag in guards.skips], None
+    go, unscaled = [~jnp.asarray(flag, bool) for flag in guards.skips], None
     if guards.needs_norm:
         squares = sum_of_squares(readings, request)
         norm, shrink = (x.astype(dtype) for x in squares.norm())
-        factor = 1 / (shrink * scale)
+        factor, unscaled = 1 / (shrink * scale), squares.unscaled_norm(scale)
+        if guards.skip_above is not None:
+            go.append(unscaled <= jnp.asarray(guards.skip_above, unscaled.dtype))
         if guards.clip_norm is not None:
             # Two factors together unscale and clip. One alone could underflow.
             limit = jnp.asarray(guards.clip_norm, dtype)
@@ -80,4 +87,4 @@ def guard(
             step = step._replace(grad_shrink=shrink, grad_factor=factor)
         if guards.skip_nonfinite:
             go += [jnp.isfinite(scale), jnp.isfinite(1 / scale), norm * jnp.abs(factor) < safe_norm]
-    return step._replace(enabled=functools.reduce(jnp.logical_and, go) if go else None), squares
+    return step._replace(enabled=functools.reduce(jnp.logical_and, go) if go else None), unscaled

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from optax_ext._frontend.places import split_like
 from optax_ext._frontend.plan import STATIC
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.trees import PyTree
 from optax_ext._update import rows
 from optax_ext._update.scalars import INDEX, StepScalars
 from optax_ext.formats.storage import is_scale
-from optax_ext.formats.weight import UPDATE
+from optax_ext.formats.weight import PARAM, UPDATE
 from pallas_kernels import dispatch, sharding
 from pallas_kernels.dispatch import Request
 from pallas_kernels.sharding import Placement
@@ -41,6 +42,8 @@ class Job:
     lazy: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether only the rows that a sparse gradient names are worked on."""
     source: Source = dataclasses.field(default=Source.ARGUMENT, metadata=STATIC)
+    fusible: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether XLA should have it, unless a kernel saves more than the fusion would."""
 
     @property
     def runs_on(self) -> Placement:
@@ -72,7 +75,7 @@ class Job:
         if isinstance(grad, RowGrad):
             ids, grad = rows.merged(grad, shape[0], self.runs_on.shard_index(0) * shape[0])
             if not self.lazy or not shape[0]:
-                grad = rows.scatter(jnp.zeros(shape, grad.dtype), ids, grad, request)
+                grad = rows.scatter(jnp.full(shape, -0.0, grad.dtype), ids, grad, request)
                 ids = None
             else:
                 arrays = {name: x.at[ids].get(mode="clip") for name, x in arrays.items()}
@@ -83,8 +86,13 @@ class Job:
         elements = {name: x for name, x in arrays.items() if not is_scale(name)}
         blocks = {name: x for name, x in arrays.items() if is_scale(name)}
         elements |= {} if grad is None else {GRAD: grad}
-        fusible = UPDATE in self.results or (ids is not None and bool(self.results))
+        fusible = self.fusible or UPDATE in self.results or (ids is not None and bool(self.results))
         return Task(elements, blocks, self.body, strides, number, fusible, self.source), ids
+
+    def split_like_operands(self, results: Arrays) -> Arrays:
+        """Gathers the results that replace an array which is split less than the work is."""
+        homes = self.arrays | {UPDATE: self.arrays.get(PARAM, self.grad)}
+        return {name: split_like(x, homes.get(name)) for name, x in results.items()}
 
     def finished(
         self, results: Arrays, ids: jax.Array | None, step: StepScalars, request: Request
@@ -137,7 +145,7 @@ def run(jobs: Sequence[Job], step: StepScalars, request: Request) -> list[Arrays
             ({number: job.specs() for number, job in group.items()}, PartitionSpec()),
             {number: job.specs_of(job.results) for number, job in group.items()},
         )
-    return [results[number] for number in range(len(jobs))]
+    return [job.split_like_operands(results[number]) for number, job in enumerate(jobs)]
 
 
 def _total_of_shards(jobs: list[Job], request: Request) -> Arrays:

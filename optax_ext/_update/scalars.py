@@ -45,6 +45,12 @@ class StepScalars(NamedTuple):
             grad_factor=factor * (1 if self.grad_factor is None else self.grad_factor)
         )
 
+    def times_each(self, factors: Sequence[jax.Array | None], dtype: np.dtype) -> "StepScalars":
+        """With a further factor on the gradients of some jobs."""
+        if all(factor is None for factor in factors):
+            return self
+        return self.times(jnp.asarray([1 if x is None else x for x in factors], dtype))
+
     def prepared(self, grad: jax.Array) -> jax.Array:
         """The gradient, unscaled and clipped."""
         for factor in (self.grad_shrink, self.grad_factor):
@@ -64,6 +70,8 @@ def next_count(count: jax.Array, *, seeds_noise: bool = False) -> jax.Array:
     return following
 
 
-def noise_keys(seed: jax.Array, count: jax.Array, positions: Sequence[int]) -> jax.Array:
-    step_key = scramble(scramble(seed.astype(jnp.int32)) + count)
+def noise_keys(
+    seed: np.uint32 | jax.Array, count: jax.Array, positions: Sequence[int]
+) -> jax.Array:
+    step_key = scramble(scramble(jnp.asarray(seed).astype(jnp.int32)) + count)
     return scramble(step_key + np.array(positions, np.int32))

@@ -64,7 +64,24 @@ class WeightFormat:
             exact = jnp.where(self.master.encode(exact, None)[0] == weight, exact, fallback)
         return self.master.encode(exact, None)[1]
 
-    def aim(self, weight: jax.Array, exact: jax.Array, noise: Noise, dtype: np.dtype) -> Arrays:
+    def moved(
+        self,
+        weight: MaybeArray,
+        exact: MaybeArray,
+        change: jax.Array,
+        noise: Noise,
+        update_dtype: np.dtype | None,
+    ) -> Arrays:
+        """The new parameter, or with an `update_dtype`, the update that leads to it."""
+        if update_dtype is None:
+            assert exact is not None
+            return self.write(exact + change, noise)
+        has_target = is_half(self.dtype) and (self.master or noise is not None)
+        if weight is None or exact is None or not has_target:
+            return {UPDATE: change.astype(update_dtype)}
+        return self._aim(weight, exact + change, noise, update_dtype)
+
+    def _aim(self, weight: jax.Array, exact: jax.Array, noise: Noise, dtype: np.dtype) -> Arrays:
         """The update that `optax.apply_updates` turns from the 16-bit `weight` into the new one."""
 
         def towards(wanted: jax.Array) -> jax.Array:

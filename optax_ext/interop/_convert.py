@@ -4,32 +4,42 @@ import dataclasses
 
 import optax
 
+from optax_ext._frontend.places import in_device_memory
 from optax_ext._frontend.trees import PyTree, float_leaves
 from optax_ext._step.masters import read_masters, with_masters
-from optax_ext.interop._chains import carry_over, entries, is_optax
+from optax_ext.interop._chains import carry_over, entries, is_optax, warn_of_lost
 from optax_ext.interop._history import History, Run, check_same_entries
 from optax_ext.interop._optax import check_not_adamax, read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
 
 
 def _continued(
-    state: PyTree, own: Run, fresh: Fresh, params: PyTree, *, is_foreign: bool = False
+    state: PyTree,
+    own: Run,
+    fresh: Fresh,
+    params: PyTree,
+    *,
+    is_foreign: bool = False,
+    same_leaves: bool = True,
 ) -> PyTree:
+    state = in_device_memory(state)
     # An Optax optimizer that both chains have is copied, whatever else trains its leaves.
     shared, weights = entries(state).keys() & entries(fresh.state).keys(), float_leaves(params)
     theirs, by_text = read_optax(state, shared), {str(name): name for name in weights}
     # A flat dict with keys such as "dense/kernel" stands for the nested one.
     theirs = {k if k in weights else by_text.get(str(k), k): x for k, x in theirs.items()}
-    if taken := {
-        k: x for k, x in theirs.items() if k in fresh.optimizers and "nu" in fresh.slots(k)
-    }:
-        check_not_adamax(taken, fresh.optimizers[min(taken)].hyper, refuses=is_foreign)
-    run, wanted = (
-        theirs | own,
-        [*fresh.optimizers, *(read_optax(fresh.state, shared).keys() & weights)],
-    )
-    check_same_entries("The run", run, wanted, "Pass the parameters that it trained.")
-    target = carry_over(state, write_optax(fresh.filled(run), run, params, shared), run)
+    if taken := [k for k in theirs if k in fresh.optimizers and "nu" in fresh.slots(k)]:
+        hyper = fresh.optimizers[taken[0]].hyper
+        check_not_adamax({k: theirs[k] for k in taken}, hyper, refuses=is_foreign)
+
+    run = theirs | own
+    wanted = [*fresh.optimizers, *(read_optax(fresh.state, shared).keys() & weights)]
+    if same_leaves or (run and run.keys().isdisjoint(wanted)):
+        check_same_entries("The run", run, wanted, "Pass the parameters that it trained.")
+    warn_of_lost(run.keys() - wanted)
+    run = {name: run[name] for name in wanted if name in run}
+    target = write_optax(fresh.filled(run), run, params, shared)
+    target = carry_over(state, target, run, None if same_leaves else params)
     return with_masters(target, params, read_masters(state, params))
 
 
@@ -50,18 +60,24 @@ def convert(
     new_tx: optax.GradientTransformation,
     params: PyTree,
 ) -> PyTree:
-    """Turns a state of `old_tx` into one of `new_tx`, which has other options.
+    """Turns a state of `old_tx` into one of `new_tx`, which has other options or leaves.
 
-    Narrower storage is rounded to nearest. A new AMSGrad maximum starts at `nu`.
+    Narrower storage is rounded to nearest. A new AMSGrad maximum starts at `nu`. A leaf that only
+    `new_tx` trains starts fresh, and a warning names those whose state is dropped. Either side may
+    be wrapped in `accumulate` or `fuse`, or be plain Optax.
+
+    Args:
+        state: The state of `old_tx`.
+        old_tx: The transformation that the run has used.
+        new_tx: The transformation to continue with.
+        params: The parameters of `new_tx`, as they are at this point of the run.
     """
-    fresh, run = (
-        Fresh(new_tx, params, needs_own=False),
-        read(state, old_tx, params, needs_own=False),
-    )
+    fresh = Fresh(new_tx, params, needs_own=False)
+    run = read(state, old_tx, params, needs_own=False)
     for name in run.keys() & fresh.optimizers.keys():
         like_optax = fresh.optimizers[name].options.rule.couples_complex_parts
         run[name] = _with_maximum(run[name], fresh.slots(name), like_optax=like_optax)
-    return _continued(state, run, fresh, params)
+    return _continued(state, run, fresh, params, same_leaves=False)
 
 
 def from_optax(state: PyTree, tx: optax.GradientTransformation, params: PyTree) -> PyTree:
@@ -73,7 +89,7 @@ def from_optax(state: PyTree, tx: optax.GradientTransformation, params: PyTree) 
         raise ValueError(
             "The Optax state holds no Adam, AMSGrad or Adadelta state. Pass one that does."
         )
-    return _continued(state, {}, Fresh(tx, params), params, is_foreign=True)
+    return _continued(state, {}, Fresh(tx, params, needs_own=False), params, is_foreign=True)
 
 
 def to_optax(
@@ -87,5 +103,8 @@ def to_optax(
     Optax has no master weights, and keeps the moments in the parameters' dtype.
     """
     return _continued(
-        state, read(state, tx, params), Fresh(optax_tx, params, needs_own=False), params
+        state,
+        read(state, tx, params, needs_own=False),
+        Fresh(optax_tx, params, needs_own=False),
+        params,
     )

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._frontend.checks import Number
-from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves, placed_like
+from optax_ext._frontend.places import placed_like
+from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves
 from optax_ext.interop._chains import entries, is_clock, is_optax, map_entries
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
 

@@ -1,11 +1,13 @@
 """Reads a run out of this library's states and writes one in, wherever they lie in a chain."""
 
 import functools
+import warnings
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from optax_ext._frontend.places import in_device_memory, placed_like
 from optax_ext._frontend.state import (
     Clock,
     LeafState,
@@ -15,9 +17,9 @@ from optax_ext._frontend.state import (
     pack,
     unpack,
 )
-from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves, placed_like, unwrapped
+from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves, unwrapped
 from optax_ext._step.listener import Part
-from optax_ext._step.parts import initialise, map_own, own_states
+from optax_ext._step.parts import find, initialise, is_rule_state, replace
 from optax_ext._transformation import Optimizer
 from optax_ext._update import jobs
 from optax_ext._update.scalars import StepScalars
@@ -28,7 +30,6 @@ from optax_ext.interop._history import (
     Run,
     check_continues,
     check_one_count,
-    check_same_entries,
 )
 from optax_ext.rules.base import State
 from pallas_kernels.dispatch import Request
@@ -42,12 +43,13 @@ class Fresh:
     def __init__(
         self, tx: optax.GradientTransformation, params: PyTree, *, needs_own: bool = True
     ) -> None:
-        self.state, parts = initialise(tx.init, params)
+        self.state, parts = initialise(is_rule_state, tx.init, params)
         if not all(parts) or (needs_own and not parts):
             raise ValueError(
-                "tx must be, or wrap, an optax_ext optimizer whose init is not jitted."
+                "tx must be, or wrap, an optax_ext optimizer whose init is not jitted, and whose "
+                "state fuse does not narrow."
             )
-        self.parts = [part for part in parts if part and isinstance(part.owner, Optimizer)]
+        self.parts = [part for part in parts if part]
         self.optimizers: dict[Name, Optimizer] = {}
         for part in self.parts:
             for name in float_leaves(part.params):
@@ -62,7 +64,7 @@ class Fresh:
     def filled(self, run: Run) -> PyTree:
         """The state whose own parts continue `run`."""
         states = {id(part.state): _write(part.owner, part, run) for part in self.parts}
-        return map_own(lambda own: states.get(id(own), own), self.state)
+        return replace(is_rule_state, lambda own: states.get(id(own), own), self.state)
 
 
 @functools.partial(jax.jit, static_argnums=0, static_argnames="encodes")
@@ -94,6 +96,12 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
         return part.state
     if rule.corrects_bias and not options.per_leaf_count:
         check_one_count(mine, "Pass per_leaf_count=True to continue this run.")
+        if new_leaves := float_leaves(part.params).keys() - mine.keys():
+            warnings.warn(
+                f"{min(new_leaves)} starts fresh under a count that is under way, so its first "
+                "steps can be several times too large. Pass per_leaf_count=True.",
+                stacklevel=2,
+            )
 
     def clock(history: History, count: int, fresh: Clock) -> Clock:
         known = {
@@ -110,7 +118,10 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
         history, param, slots = mine[name], jnp.asarray(param), [slot.name for slot in rule.slots]
         check_continues(name, history, param, slots, like_optax=rule.couples_complex_parts)
         formats = options.storage.formats(rule, param.shape, param.dtype, str(name))
-        moments = {slot: placed_like(x, fresh.stored[slot]) for slot, x in history.moments.items()}
+        moments = {
+            slot: placed_like(x, in_device_memory(fresh.stored[slot]))
+            for slot, x in history.moments.items()
+        }
         own = fresh.clock and clock(history, history.updates, fresh.clock)
         return LeafState(fresh.stored | _recode(formats, moments, encodes=True), own)
 
@@ -127,7 +138,7 @@ def read(
     """The run that our parts of `state`, a state of `tx`, hold."""
     parts: list[Part] = []
     jax.eval_shape(lambda: parts.extend(Fresh(tx, params, needs_own=needs_own).parts))
-    states, weights, run = own_states(unwrapped(state)), float_leaves(params), {}
+    states, run = find(is_rule_state, in_device_memory(unwrapped(state))), {}
     if len(states) != len(parts):
         raise ValueError(
             f"The state holds {len(states)} optax_ext states, but tx has {len(parts)}. "
@@ -141,11 +152,12 @@ def read(
         trained = {
             name: leaf for name, leaf in zip(tree.names, old.leaves, strict=True) if leaf.stored
         }
-        check_same_entries(
-            "The state", trained, float_leaves(part.params), "Pass the run's parameters."
-        )
+        weights = float_leaves(part.params)
         for name, (stored, clock) in trained.items():
-            param, clock = jnp.asarray(weights[name]), clock or old.clock
+            if name not in weights:  # The caller reports it as lost.
+                run[name] = History({}, 0, int(old.clock.count))
+                continue
+            param, clock = jax.typeof(weights[name]), clock or old.clock
             formats = options.storage.formats(options.rule, param.shape, param.dtype, str(name))
             check_leaf(options.storage, formats.layout(param.shape), stored, str(name))
             moments = _recode(

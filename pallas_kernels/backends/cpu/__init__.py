@@ -24,6 +24,7 @@ from pallas_kernels.task import Arrays, Scalars, Task
 
 _OLDEST_LLVMLITE = (0, 50)
 _INSTALL = "Install optax-ext[cpu], or run pip install --upgrade llvmlite"
+_FEWEST_FOR_ONE_LOOP = 2**19  # Smaller arrays gain more from sharing a call.
 _MOST_TASKS = 32  # XLA's time to compile one call grows with the square of its operands.
 
 
@@ -57,16 +58,25 @@ def obstacle(target: Target) -> str | None:
     return _host_obstacle()
 
 
+def _signature(task: Task, scalars: Scalars, *, adds_up: bool = False) -> Signature:
+    from pallas_kernels.backends.cpu import machine
+
+    return Signature.of(task, scalars, wide=machine.host().is_wide, adds_up=adds_up)
+
+
 def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
     from pallas_kernels.backends.cpu import instructions
 
-    return instructions.lacks(Signature.of(task, scalars))
+    return instructions.lacks(_signature(task, scalars))
 
 
 def drawback(task: Task, target: Target) -> str | None:
     # XLA decodes narrow storage again in the loop of each result, which no fusion makes up for.
-    narrow = any(x.dtype.itemsize < 4 for x in task.elements.values())
-    return None if narrow else limits.lost_fusion(task)
+    if any(x.dtype.itemsize < 4 for x in task.elements.values()):
+        return None
+    if len(task.operands) <= 2 and task.size >= _FEWEST_FOR_ONE_LOOP and not task.fusible:
+        return "with only two arrays, XLA needs only one loop too, and that is faster"
+    return limits.lost_fusion(task)
 
 
 def _call(
@@ -79,7 +89,7 @@ def _call(
     """Passes the geometry, then the scalars, then each task's operands, as `handler` reads them."""
     from pallas_kernels.backends.cpu import machine
 
-    shared = [geometry_table(tasks), *(scalars[x.name] for x in signature.scalars)]
+    shared = [geometry_table(tasks, signature.tile), *(scalars[x.name] for x in signature.scalars)]
     operands = [task.operands[x.name] for task in tasks for x in signature.operands]
     aliases = {len(shared) + operand: result for operand, result in aliases.items()}
     call = jax.ffi.ffi_call(machine.register(signature), result_types, input_output_aliases=aliases)
@@ -87,7 +97,7 @@ def _call(
 
 
 def _update(tasks: Sequence[Task], scalars: Scalars, *, in_place: bool) -> list[Arrays]:
-    signature = Signature.of(tasks[0], scalars)
+    signature = _signature(tasks[0], scalars)
     operands, results = signature.operands, signature.results
     types = [
         jax.ShapeDtypeStruct(task.blocks[x.name].shape if x.per_block else task.shape, x.dtype)
@@ -105,7 +115,7 @@ def _update(tasks: Sequence[Task], scalars: Scalars, *, in_place: bool) -> list[
 
 
 def _add_up(tasks: Sequence[Task]) -> Arrays:
-    signature = Signature.of(tasks[0], {}, adds_up=True)
+    signature = _signature(tasks[0], {}, adds_up=True)
     types = [jax.ShapeDtypeStruct((), x.dtype) for x in signature.results]
     totals = _call(tasks, {}, signature, types, {})
     return {x.name: total for x, total in zip(signature.results, totals, strict=True)}

@@ -12,7 +12,6 @@ from ctypes import Structure, c_int64
 import numpy as np
 
 from pallas_kernels.backends import tiling
-from pallas_kernels.backends.cpu.trace import TILE
 from pallas_kernels.task import BLOCK, Task
 
 CHUNK = 2**16
@@ -46,16 +45,16 @@ def _width(task: Task, jumps: Sequence[tuple[int, int]]) -> int:
     return min((period for period, _ in jumps), default=task.size)
 
 
-def geometry_table(tasks: Sequence[Task]) -> np.ndarray:
+def geometry_table(tasks: Sequence[Task], tile: int) -> np.ndarray:
     entries: list[int] = []
     jump_words: list[int] = []
     chunks, after_entries = 0, len(Header._fields_) + len(tasks) * len(Geometry._fields_)
     for task in tasks:
         jumps = tiling.index_jumps(task.shape, task.strides) if task.strides else []
         width = _width(task, jumps)
-        tiles = task.size // width * -(-width // TILE)
+        tiles = task.size // width * -(-width // tile)
         first_chunk, first_jump = chunks, after_entries + len(jump_words)
-        chunks += -(-tiles // (CHUNK // TILE))
+        chunks += -(-tiles // (CHUNK // tile))
         jump_words += [word for jump in jumps for word in jump]
         end_jump = after_entries + len(jump_words)
         entries += [first_chunk, chunks, tiles, width, task.number, first_jump, end_jump]

@@ -199,7 +199,8 @@ def _lacking(jaxpr: ClosedJaxpr) -> str | None:
 @functools.lru_cache(maxsize=256)
 def lacks(signature: Signature) -> str | None:
     """Why no code can be generated for this signature, if so."""
-    foreign = [x.dtype.name for x in signature.operands if x.dtype.name not in TYPES]
+    # LLVM packs a vector of booleans into bits, where XLA stores bytes.
+    foreign = sorted({x.dtype.name for x in signature.operands} - (TYPES.keys() - {"bool"}))
     lacking = foreign[0] if foreign else _lacking(signature.jaxpr)
     return lacking and f"the CPU kernel lacks {lacking}"
 

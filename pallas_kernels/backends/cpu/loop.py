@@ -13,10 +13,9 @@ from pallas_kernels.backends.cpu import ffi, instructions
 from pallas_kernels.backends.cpu.builder import BIT, I8, I32, I64, POINTER, VOID, Builder, Variable
 from pallas_kernels.backends.cpu.geometry import CHUNK, Geometry
 from pallas_kernels.backends.cpu.instructions import F64, TYPES
-from pallas_kernels.backends.cpu.trace import TILE, Array, Scalar, Signature
+from pallas_kernels.backends.cpu.trace import Array, Scalar, Signature
 from pallas_kernels.task import BLOCK, ENABLED
 
-_PREFETCH_BYTES = 4096
 _CACHE_LINE = 64
 
 
@@ -37,7 +36,9 @@ def _tile_bytes(signature: Signature, array: Array) -> int:
 def _tiles_function(module: ir.Module, signature: Signature) -> ir.Function:
     """Takes a number of tiles, how many lanes of each count, the first index, and then the
     scalars and a pointer for each operand and each result."""
-    operands, results = signature.operands, signature.results
+    operands, results, tile = signature.operands, signature.results, signature.tile
+    # Both distances are the best that were measured, on Ice Lake and on Zen 3.
+    prefetch_bytes = 4096 if signature.wide else 1024
     scalar_types = [TYPES[x.dtype.name] for x in signature.scalars]
     pointer_types = [POINTER] * (len(operands) + len(results))
     code = Builder(module, "tiles", VOID, [I64, I32, I32, *scalar_types, *pointer_types])
@@ -48,8 +49,8 @@ def _tiles_function(module: ir.Module, signature: Signature) -> ir.Function:
         [code.splat(x, 1) for x in rest[: len(scalar_types)]],
         rest[len(scalar_types) :],
     )
-    lanes = ir.VectorType(I32, TILE)(list(range(TILE)))
-    counts = code.less(lanes, code.splat(valid, TILE))
+    lanes = ir.VectorType(I32, tile)(list(range(tile)))
+    counts = code.less(lanes, code.splat(valid, tile))
 
     with code.count(I64(0), tiles) as number:
         values = []
@@ -58,10 +59,10 @@ def _tiles_function(module: ir.Module, signature: Signature) -> ir.Function:
             address = code.offset(pointer, number, size)
             values.append(code.load(address, align=1, typ=_vector_type(signature, array)))
             for line in range(0, 0 if array.per_block else size, _CACHE_LINE):
-                ahead = code.offset(address, I64(_PREFETCH_BYTES + line))
+                ahead = code.offset(address, I64(prefetch_bytes + line))
                 code.call_named("llvm.prefetch.p0", VOID, ahead, I32(0), I32(3), I32(1))
-        start = code.add(first_index, code.mul(code.trunc(number, I32), I32(TILE)))
-        index = code.add(code.splat(start, TILE), lanes)
+        start = code.add(first_index, code.mul(code.trunc(number, I32), I32(tile)))
+        index = code.add(code.splat(start, tile), lanes)
         new = instructions.emit(code, signature.jaxpr, [*values, *scalars, index, counts])
         for array, pointer, x in zip(results, pointers[len(operands) :], new, strict=True):
             if signature.adds_up:
@@ -88,7 +89,7 @@ class _ChunkFunction:
 
     def __init__(self, module: ir.Module, signature: Signature) -> None:
         self.signature, self.tiles = signature, _tiles_function(module, signature)
-        self.arrays = signature.operands + signature.results
+        self.arrays, self.tile = signature.operands + signature.results, signature.tile
         self.code = code = Builder(
             module, "chunk", VOID, [POINTER, POINTER, I64, POINTER, I64, POINTER]
         )
@@ -153,18 +154,18 @@ class _ChunkFunction:
     def _walk(self, number: ir.Value) -> None:
         """Goes through the chunk's tiles, line by line."""
         code, width = self.code, self._geometry("width")
-        per_chunk, per_line = I64(CHUNK // TILE), code.ceil_div(width, TILE)
+        per_chunk, per_line = I64(CHUNK // self.tile), code.ceil_div(width, self.tile)
         at = Variable(code, code.mul(number, per_chunk))
         end = code.intrinsic("smin", code.add(at.get(), per_chunk), self._geometry("tiles"))
         with code.repeat(lambda: code.less(at.get(), end)):
             line = code.udiv(at.get(), per_line)
-            column = code.mul(code.urem(at.get(), per_line), I64(TILE))
-            left = code.mul(code.sub(end, at.get()), I64(TILE))
+            column = code.mul(code.urem(at.get(), per_line), I64(self.tile))
+            left = code.mul(code.sub(end, at.get()), I64(self.tile))
             size = code.intrinsic("smin", left, code.sub(width, column))
-            at.add(code.ceil_div(size, TILE))
+            at.add(code.ceil_div(size, self.tile))
             with code.if_else(self.scalars.get(ENABLED, BIT(1))) as (enabled, skipped):
                 with enabled:
-                    short = code.urem(size, I64(TILE))
+                    short = code.urem(size, I64(self.tile))
                     whole = code.sub(size, short)
                     self._run_whole(self._stretch(line, column, whole))
                     with code.if_then(code.less(I64(0), short)):
@@ -178,7 +179,7 @@ class _ChunkFunction:
 
     def _run_whole(self, stretch: _Stretch) -> None:
         code = self.code
-        head = code.udiv(stretch.size, I64(TILE)), I32(TILE), stretch.first_index
+        head = code.udiv(stretch.size, I64(self.tile)), I32(self.tile), stretch.first_index
         code.call(self.tiles, [*head, *self.scalars.values(), *stretch.pointers])
 
     def _run_short(self, stretch: _Stretch) -> None:
@@ -204,7 +205,7 @@ class _ChunkFunction:
         code, signature = self.code, self.signature
         for position, array in enumerate(signature.results):
             lanes, total = self.spare[len(signature.operands) + position], Variable(code, F64(0))
-            with code.count(I64(0), I64(TILE)) as lane:
+            with code.count(I64(0), I64(self.tile)) as lane:
                 x = code.load(
                     code.offset(lanes, lane, array.dtype.itemsize), typ=TYPES[array.dtype.name]
                 )

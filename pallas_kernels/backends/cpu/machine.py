@@ -27,7 +27,12 @@ class Processor(NamedTuple):
     name: str
     features: str = ""
 
+    @property
+    def is_wide(self) -> bool:
+        return "+avx512f" in self.features
 
+
+@functools.cache
 def host() -> Processor:
     features = llvm.get_host_cpu_features().flatten()
     return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)

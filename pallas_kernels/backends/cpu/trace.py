@@ -11,9 +11,6 @@ from jax.extend.core import ClosedJaxpr, Primitive
 
 from pallas_kernels.task import BLOCK, Arrays, Body, Scalars, Task, Tile
 
-TILE = 2 * BLOCK
-"""The elements in one round of the loop: several vectors, whose latencies then overlap."""
-
 block_max_p, spread_p = Primitive("block_max"), Primitive("spread")
 block_max_p.def_abstract_eval(lambda x: x.update(shape=(x.size // BLOCK,)))
 spread_p.def_abstract_eval(lambda x: x.update(shape=(x.size * BLOCK,)))
@@ -40,12 +37,22 @@ class Signature:
     scalars: tuple[Scalar, ...]
     adds_up: bool
     """Whether the results are summed over all elements, rather than stored."""
+    wide: bool
+    """Whether the processor has 512-bit vectors."""
 
     @classmethod
-    def of(cls, task: Task, scalars: Scalars, *, adds_up: bool = False) -> "Signature":
+    def of(cls, task: Task, scalars: Scalars, *, wide: bool, adds_up: bool = False) -> "Signature":
         operands = (Array(name, x.dtype, name in task.blocks) for name, x in task.operands.items())
         numbers = (Scalar(name, x.dtype, x.ndim > 0) for name, x in scalars.items())
-        return cls(task.body, tuple(sorted(operands)), tuple(sorted(numbers)), adds_up)
+        return cls(task.body, tuple(sorted(operands)), tuple(sorted(numbers)), adds_up, wide)
+
+    @property
+    def tile(self) -> int:
+        """The elements in one round of the loop: four vectors, whose latencies then overlap.
+
+        More would not fit the registers. Only the long wait for a block's maximum is worth that.
+        """
+        return BLOCK * (2 if self.wide or any(x.per_block for x in self.operands) else 1)
 
     @property
     def jaxpr(self) -> ClosedJaxpr:
@@ -63,7 +70,7 @@ class Signature:
         return [(i, results.index(x)) for i, x in enumerate(self.operands) if x in results]
 
     def lanes(self, array: Array) -> int:
-        return TILE // BLOCK if array.per_block else TILE
+        return self.tile // BLOCK if array.per_block else self.tile
 
 
 @functools.lru_cache(maxsize=256)
@@ -77,7 +84,7 @@ def _trace(signature: Signature) -> tuple[ClosedJaxpr, tuple[Array, ...]]:
     kind = jax.ShapeDtypeStruct
     operands = {x.name: kind((signature.lanes(x),), x.dtype) for x in signature.operands}
     scalars = {x.name: kind((), x.dtype) for x in signature.scalars}
-    index, real = kind((TILE,), np.int32), kind((TILE,), bool)
+    index, real = kind((signature.tile,), np.int32), kind((signature.tile,), bool)
     jaxpr, results = jax.make_jaxpr(on_tile, return_shape=True)(operands, scalars, index, real)
     per_block = {x.name for x in signature.operands if x.per_block}
     return jaxpr, tuple(Array(name, x.dtype, name in per_block) for name, x in results.items())

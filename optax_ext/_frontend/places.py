@@ -1,0 +1,81 @@
+"""Keeps arrays where the caller put them: on their devices, in their memory, and split alike."""
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext._frontend.trees import Leaf, PyTree, Tree
+
+
+def _is_concrete(x: Leaf) -> bool:
+    return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+
+
+def _is_on_host(x: Leaf) -> bool:
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def any_on_host(tree: PyTree) -> bool:
+    return any(map(_is_on_host, jax.tree.leaves(tree)))
+
+
+# Under jit, since on CPU an eager transfer refuses the host arrays that a program returns.
+_to_device = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device))
+
+
+def in_device_memory(tree: PyTree) -> PyTree:
+    if not any_on_host(tree):
+        return tree
+    return jax.tree.map(lambda x: _to_device(x) if _is_on_host(x) else x, tree)
+
+
+def in_memory_of(x: Leaf, like: Leaf) -> Leaf:
+    if not isinstance(x, jax.Array) or not _is_on_host(like) or _is_on_host(x):
+        return x
+    if isinstance(x, jax.core.Tracer):
+        return jax.device_put(x, jax.memory.Space.Host)
+    return jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
+
+
+def split_like(x: Leaf, like: Leaf) -> Leaf:
+    """On an explicit mesh, `x` with the sharding of `like`."""
+    if not isinstance(x, jax.Array) or not isinstance(like, jax.Array) or x.ndim != like.ndim:
+        return x
+    wanted = jax.typeof(like).sharding
+    differs = wanted.mesh.explicit_axes and jax.typeof(x).sharding.spec != wanted.spec
+    if not differs:
+        return x
+    return jax.reshard(x, wanted if isinstance(like, jax.core.Tracer) else like.sharding)
+
+
+def placed_like(x: Leaf, like: Leaf) -> jax.Array:
+    """`x` on the devices of `like`, in its memory, and split as it is."""
+    if isinstance(x, jax.core.Tracer) or isinstance(like, jax.core.Tracer):
+        return in_memory_of(split_like(jnp.asarray(x), like), like)
+    if isinstance(like, jax.Array) and (like.committed or len(like.sharding.device_set) > 1):
+        return jax.device_put(x, like.sharding)
+    return jnp.asarray(x)
+
+
+def back_in_memory_of(tree: PyTree, like: PyTree) -> PyTree:
+    """Returns to host memory each leaf whose namesake in `like` lies there."""
+    if not any_on_host(like):
+        return tree
+    homes = dict(jax.tree.leaves_with_path(like))
+    return jax.tree.map_with_path(lambda path, x: in_memory_of(x, homes.get(path)), tree)
+
+
+def beside(params: PyTree, state: PyTree) -> PyTree:
+    """A fresh state in its parameters' memory, with its counters on their mesh, as after a step."""
+    known = [x.sharding for x in jax.tree.leaves(state) if _is_concrete(x)]
+    mesh = next((x.mesh for x in known if isinstance(x, jax.NamedSharding)), None)
+    if mesh is None and not any_on_host(params):
+        return state
+    tree = Tree.of(params)
+
+    def place(path: jax.tree_util.KeyPath, x: Leaf) -> Leaf:
+        if mesh and _is_concrete(x) and not x.committed and not x.ndim:
+            x = jax.device_put(x, jax.NamedSharding(mesh, jax.P()))
+        owner = tree.owner(path) if jnp.ndim(x) else None
+        return x if owner is None else in_memory_of(x, tree.leaves[owner])
+
+    return jax.tree.map_with_path(place, state)

@@ -1,0 +1,113 @@
+"""Conversions across a change of the leaves that train, and of the wrappers."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+from optax_ext import accumulate, adam, fuse, get_masters
+from optax_ext.interop import convert, from_optax, to_optax
+from tests.helpers import assert_close, assert_identical, random_tree, repeat, train, types
+
+ONES = {"head": jnp.ones(2), "body": jnp.ones(2)}
+HEAD = {"head": ONES["head"]}
+FREEZES = {
+    "masked": lambda tx: (
+        optax.chain(
+            optax.masked(tx, dict(head=True, body=False)), optax.freeze(dict(head=False, body=True))
+        ),
+        ONES,
+    ),
+    "partition": lambda tx: (
+        optax.partition({1: tx, 0: optax.set_to_zero()}, dict(head=1, body=0)),
+        ONES,
+    ),
+    "fewer parameters": lambda tx: (tx, HEAD),
+}
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("how", FREEZES)
+def test_unfrozen_leaves_start_fresh_and_take_steps_of_the_usual_size(how):
+    (old, params), new = FREEZES[how](adam(1e-3)), adam(1e-3, per_leaf_count=True)
+    _, before = repeat(old, params, params, 2000)
+    state = convert(before, old, new, ONES)
+    assert_identical(state.nu, {"head": optax.tree.get(before, "nu")["head"], "body": jnp.zeros(2)})
+    assert_close(repeat(new, ONES, ONES, 10, state=state)[0], optax.tree.scale(0.99, ONES))
+    with pytest.warns(UserWarning, match="body starts fresh.*per_leaf_count"):
+        convert(before, old, adam(1e-3), ONES)
+
+
+@pytest.mark.parametrize("how", FREEZES)
+def test_freezing_warns_of_the_state_that_it_drops(how):
+    (new, params), (_, before) = FREEZES[how](adam(0.1)), train(adam(0.1), ONES, [ONES])
+    with pytest.warns(UserWarning, match="body, is dropped"):
+        state = convert(before, adam(0.1), new, params)
+    assert_identical(optax.tree.get(state, "mu")["head"], before.mu["head"])
+
+
+def test_a_fused_optimizer_can_train_more_or_fewer_leaves():
+    old, new = fuse(FREEZES["masked"](optax.lion(0.1))[0]), fuse(optax.lion(0.1))
+    _, before = train(old, ONES, [ONES])
+    state = convert(before, old, new, ONES)
+    assert_close(optax.tree.get(state, "mu"), {"head": jnp.full(2, 0.01), "body": jnp.zeros(2)})
+    with pytest.warns(UserWarning, match="body.*dropped"):
+        assert_identical(convert(state, new, old, ONES), before)
+
+
+def test_parameters_that_share_no_leaf_with_the_run_are_refused():
+    with pytest.raises(ValueError, match="lacks other"):
+        convert(adam(0.1).init(ONES), adam(0.1), adam(0.1), {"other": jnp.ones(2)})
+
+
+@pytest.mark.parametrize(
+    "inner", [optax.chain(optax.trace(0.5), adam(0.1)), optax.adam(0.1), optax.lion(0.1)]
+)
+def test_into_and_out_of_accumulate(inner):
+    wrapped, (params, before) = accumulate(inner, 2), train(inner, ONES, [ONES])
+    params, state = train(wrapped, params, [ONES], state=convert(before, inner, wrapped, params))
+    with pytest.raises(ValueError, match="unfinished window"):
+        convert(state, wrapped, inner, params)
+    assert_identical(convert(state, wrapped, accumulate(inner, 3), params), state)
+    params, state = train(wrapped, params, [ONES], state=state)
+    assert_close((params, convert(state, wrapped, inner, params)), train(inner, ONES, [ONES] * 2))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "plain",
+    [optax.lion(optax.linear_schedule(0.1, 0, 9)), optax.adamw(0.1), optax.contrib.muon(0.1)],
+)
+def test_a_plain_optax_run_goes_into_fuse_and_back(plain, dtype):
+    params, fused = random_tree({"w": (4, 3), "b": (3,)}, dtype), fuse(plain)
+    params, before = train(plain, params, [params] * 2, "update")
+    state = convert(before, plain, fused, params)
+    assert types(state) == types(fused.init(params))
+    assert_close(state.inner_state, before, rtol=0, atol=0)
+    assert_close(
+        convert(state, fused, plain, params), before, rtol=2**-8 * (dtype != "float32"), atol=0
+    )
+
+
+def test_masters_and_moments_pass_between_fuse_and_our_own_rule():
+    params = optax.tree.cast(ONES, "bfloat16")
+    fused, own = fuse(optax.adam(1e-3)), adam(1e-3, master_weights="int16")
+    params, before = train(fused, params, [params] * 2)
+    state = convert(before, fused, own, params)
+    assert_identical(get_masters(own, state, params), before.master)
+    assert_identical(convert(state, own, fused, params)[:2], before[:2])
+    plain = to_optax(before, fused, optax.adam(1e-3), params)
+    assert from_optax(plain, fused, params).inner_state[0].count == 2
+
+
+def test_our_own_rule_inside_fuse_keeps_its_moments():
+    params = optax.tree.cast(ONES, "bfloat16")
+    old, new = (
+        fuse(optax.chain(adam(0.1, amsgrad=flag), optax.scale(0.5))) for flag in (False, True)
+    )
+    params, before = train(old, params, [params])
+    state = convert(before, old, new, params)
+    assert_identical(
+        (state.master, state.inner_state[0].nu_max), (before.master, before.inner_state[0].nu)
+    )
+    assert jax.tree.structure(state) == jax.tree.structure(new.init(params))

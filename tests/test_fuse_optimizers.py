@@ -1,0 +1,92 @@
+"""Every optimizer of Optax gives the same run when it is fused."""
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+
+import optax_ext
+from benchmarks.compiled import abstract, kernels, lower
+from tests.helpers import EACH_CHIP, advance, assert_close, random_tree
+from tests.optax_factories import FACTORIES, build, extra_arguments
+
+SHAPES = {"w": (8, 136), "b": (136,)}
+# No optimizer is left out. These take a kernel for every leaf; the others have a power, a root, a
+# product, noise or a broadcast between their elementwise work and the update.
+ON_A_KERNEL = """acprop adabelief adadelta adagrad adam adamax adamaxw adamw adan ademamix adopt
+    amsgrad cocob dadapt_adamw dog dowg fromage lamb lars lion momo momo_adam nadam nadamw
+    optimistic_adam_v2 polyak_sgd prodigy radam rmsprop rprop sam schedule_free_adamw
+    schedule_free_sgd sgd sign_sgd signum simplified_ademamix yogi""".split()  # noqa: SIM905
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore:.*ha[sv]e? been deprecated"
+)
+
+
+def stepper(name, tx, route):
+    return jax.jit(lambda g, *rest: advance(tx, route, g, *rest, **extra_arguments(name, g)))
+
+
+def run(name, step, tx, dtype):
+    """Three steps, from weights and on gradients that bfloat16 holds exactly."""
+    params, *grads = (optax.tree.cast(random_tree(SHAPES, "bfloat16", i), dtype) for i in range(4))
+    if name == "lookahead":
+        params = optax.LookaheadParams.init_synced(params)
+    if name in ("dpsgd", "differentially_private_aggregate"):
+        grads = jax.tree.map(lambda x: jnp.stack([x, x * 2]), grads)
+    state = tx.init(params)
+    for each in grads:
+        params, state = step(each, state, params)
+    return params, state
+
+
+def plain_numbers(state):
+    return [x for x in jax.tree.leaves(state) if not jnp.issubdtype(x.dtype, jax.dtypes.prng_key)]
+
+
+def test_the_inspection_finds_the_optimizers():
+    assert {*ON_A_KERNEL, "muon", "adafactor", "lbfgs", "lookahead", "dpsgd"} <= FACTORIES.keys()
+
+
+@pytest.mark.parametrize("name", FACTORIES)
+def test_the_fused_run_is_the_plain_float32_run(name):
+    plain = optax.with_extra_args_support(build(name))
+    fused = optax_ext.fuse(plain)
+    expected, plain_state = run(name, stepper(name, plain, "update"), plain, "float32")
+    for dtype in ("float32", "bfloat16"):
+        params, state = run(name, stepper(name, fused, "step"), fused, dtype)
+        assert_close(optax_ext.get_masters(fused, state, params), expected, atol=1e-5)
+        assert jax.tree.structure(state.inner_state) == jax.tree.structure(plain_state)
+        assert_close(*map(plain_numbers, (state.inner_state, plain_state)), rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ON_A_KERNEL)
+def test_these_take_a_kernel(name):
+    tx, params = optax_ext.fuse(build(name)), random_tree(SHAPES)
+    report = optax_ext.explain(tx, params, **extra_arguments(name, params))
+    assert {leaf.backend for leaf in report.leaves} == {
+        jax.default_backend()
+    } or jax.default_backend() == "tpu"
+    program = stepper(name, tx, "step").lower(params, tx.init(params), params).as_text()
+    assert any(call in program for call in ("@pallas_kernels", "mosaic_gpu", "tpu_custom_call"))
+
+
+# Between them, these hold every operation of a program that Optax's optimizers use.
+VARIED = ["adagrad", "adamax", "adan", "adopt", "cocob", "lion", "radam", "rprop", "yogi"]
+
+
+@pytest.mark.parametrize("name", VARIED)
+def test_each_kernel_runs_these_programs(name, backend):
+    plain, fused = build(name), optax_ext.fuse(build(name), **backend)
+    expected, _ = run(name, stepper("sam", plain, "update"), plain, "float32")
+    _, state = run(name, stepper("sam", fused, "step"), fused, "bfloat16")
+    assert_close(state.master, expected, atol=1e-5)
+
+
+@EACH_CHIP
+@pytest.mark.parametrize("name", [*VARIED, "muon", "sam", "schedule_free_adamw"])
+def test_the_real_compilers_take_these_programs(name, chip, compiler):
+    options = dict(
+        state_dtype="bfloat16", skip_nonfinite=True, backend="gpu" if chip == "h100" else "tpu"
+    )
+    params = abstract([(33, 257)], "bfloat16", chip)
+    assert kernels(lower(optax_ext.step, optax_ext.fuse(build(name), **options), params).compile())

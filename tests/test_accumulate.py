@@ -181,6 +181,13 @@ def test_works_without_parameters_under_vmap_and_with_other_leaves():
     assert_close(new, {"ids": np.arange(2), "z": ONE * 0.9j})
 
 
+def test_leaks_no_tracer(route):
+    with jax.checking_leaks():
+        assert (
+            train(accumulate(optax_ext.fuse(optax.sgd(0.1)), 1), ONE, [ONE], route)[1].windows == 1
+        )
+
+
 def test_explain_counts_the_sum():
     for inner, size, reason in (
         (optax_ext.adam(0.1), 24, "in place"),

@@ -223,6 +223,23 @@ def test_rows_and_missing_gradients_and_no_parameters():
         train(fuse(optax_ext.adam(0.1, lazy=True)), params, [grads])
 
 
+@pytest.mark.parametrize("missing", [None, [None]], ids=["subtree", "leaf"])
+def test_a_leaf_without_a_gradient_is_left_alone(missing, route):
+    tx, params = (
+        fuse(optax.adamw(0.1, weight_decay=0.5), state_dtype="bfloat16"),
+        {"a": HALF, "b": [HALF]},
+    )
+    params, before = train(tx, params, [params], route)
+    new, state = train(tx, params, [{"a": HALF, "b": missing}], route, before)
+    assert (new["a"] != params["a"]).all()
+    assert_identical(
+        *(
+            (p["b"], s.master["b"], s.inner_state[0].nu["b"])
+            for p, s in [(new, state), (params, before)]
+        )
+    )
+
+
 def test_keeps_optaxs_contract(route, caplog):
     tx, params = fuse(LION), random_tree(SHAPES, "bfloat16")
     state = tx.init(jax.eval_shape(lambda: params))
@@ -305,6 +322,7 @@ def test_explain_says_what_was_fused():
     ("misuse", "error", "message"),
     [
         (lambda: fuse(optax.lion), TypeError, "Call it first"),
+        (lambda: train(fuse(LION), HALF, [HALF[:1]]), ValueError, "never broadcast"),
         (lambda: fuse(0.1), TypeError, "not an Optax transformation"),
         (lambda: fuse(LION, state_dtype="int8"), ValueError, 'Pass state_dtype="bfloat16"'),
         (lambda: fuse(fuse(LION)).init(HALF), ValueError, "outer fuse alone"),

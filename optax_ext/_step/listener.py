@@ -52,6 +52,14 @@ class Work(NamedTuple):
     request: Request
     note: str = ""
 
+    def abstract(self) -> "Work":
+        def kind(x: jax.Array) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype)
+
+        return self._replace(
+            job=jax.tree.map(kind, self.job), scalars=jax.tree.map(kind, self.scalars)
+        )
+
 
 class Call(NamedTuple):
     """One call of the `update` of one of our transformations."""

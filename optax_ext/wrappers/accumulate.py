@@ -2,26 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
 from jax.typing import ArrayLike
 
 from optax_ext._frontend import checks
 from optax_ext._frontend.options import STEP_ARGUMENTS, Guards
-from optax_ext._frontend.places import split_like
 from optax_ext._frontend.plan import update_dtype, values_of, warn_of_underflow
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.state import by_leaf, check_type
-from optax_ext._frontend.trees import GRADIENT_REMEDY, Leaf, PyTree, Tree, float_leaves, is_inexact
+from optax_ext._frontend.trees import (
+    GRADIENT_REMEDY,
+    Leaf,
+    Name,
+    PyTree,
+    Tree,
+    float_leaves,
+    is_inexact,
+)
 from optax_ext._step import metrics
 from optax_ext._step.base import Transformation
-from optax_ext._step.listener import NOBODY, Call, Move, Part, Work, current, listening
+from optax_ext._step.listener import NOBODY, Call, Move, Work, current, listening
 from optax_ext._step.parts import initialise, is_own, replace
 from optax_ext._step.rehearsal import Application
 from optax_ext._update import sums
@@ -29,6 +35,7 @@ from optax_ext._update.advance import difference
 from optax_ext._update.fresh import as_array, zero, zeros_from
 from optax_ext._update.scalars import next_count
 from optax_ext.formats.floats import widened
+from optax_ext.wrappers.window import Window
 from pallas_kernels.dispatch import Request
 
 
@@ -48,76 +55,6 @@ class AccumulateState(NamedTuple):
 jax.export.register_namedtuple_serialization(
     AccumulateState, serialized_name="optax_ext.AccumulateState"
 )
-
-
-class _Ending(NamedTuple):
-    """What either branch of a call returns."""
-
-    moved: list[Leaf]
-    """Each leaf's new value if the call writes the parameters, and else its update."""
-    inner_state: PyTree
-    norm: jax.Array | None = None
-    rates: tuple[jax.Array, ...] = ()
-
-
-def _typed_like(new: Leaf, old: Leaf) -> Leaf:
-    """Both branches must return the same types, but Optax widens a moment to its gradient."""
-    if not is_inexact(old):
-        return new
-    return split_like(jnp.asarray(new, jax.typeof(old).dtype), old)
-
-
-@dataclasses.dataclass
-class _Window:
-    """The two ways in which a call can end, once its gradient is added."""
-
-    inner: Application
-    tree: Tree
-    still: list[Leaf]
-    """What `_Ending.moved` holds if nothing moves."""
-    sparse: dict[int, bool]
-    """The leaves that may have had no gradient, and whether that goes row by row."""
-    writes_params: bool
-    calls: Sequence[Call] = ()
-
-    def _measured(self, ending: _Ending, state: PyTree, calls: Sequence[Call]) -> _Ending:
-        if not self.inner.measures:
-            return ending
-        rates = metrics.rates_used(self.inner.state, state, calls)
-        return ending._replace(norm=metrics.gradient_norm(self.inner, calls), rates=rates)
-
-    def wait(self) -> _Ending:
-        ending = _Ending(self.still, self.inner.state)
-        # XLA keeps only the norm and the rates of this update.
-        return self._measured(ending, *self.inner.call(())[1:]) if self.inner.measures else ending
-
-    def close(self) -> _Ending:
-        if self.writes_params:
-            moved, state, self.calls = self.inner.apply()
-        else:
-            updates, state, self.calls = self.inner.call(())
-            moved = self.tree.leaves_of(updates, "The update tree", GRADIENT_REMEDY)
-        moved = [
-            _typed_like(x, old) if is_inexact(old) else old
-            for x, old in zip(moved, self.still, strict=True)
-        ]
-        state = jax.tree.map(_typed_like, state, self.inner.state)
-        totals = Tree.of(self.inner.grads).leaves
-        untouched = {i: sums.untouched(totals[i], by_rows=rows) for i, rows in self.sparse.items()}
-
-        def unless_untouched(owner: int | None, new: Leaf, old: Leaf) -> Leaf:
-            if owner not in untouched:
-                return new
-            mask = untouched[owner]
-            return jnp.where(mask if np.shape(new)[:1] == mask.shape[:1] else mask.all(), old, new)
-
-        moved = list(map(unless_untouched, range(len(moved)), moved, self.still))
-        kept = jax.tree.map_with_path(
-            lambda path, *both: unless_untouched(self.tree.owner(path), *both),
-            state,
-            self.inner.state,
-        )
-        return self._measured(_Ending(moved, kept), state, self.calls)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -140,10 +77,17 @@ class _Accumulator(Transformation):
             self.tx.init(params), tree.build(totals), zero(), zero(), zero("bool"), zero()
         )
 
-    def _parts(self, params: PyTree) -> list[Part]:
-        parts: list[Part | None] = []
-        jax.eval_shape(lambda: parts.extend(initialise(is_own, self.tx.init, params)[1]))
-        return [part for part in parts if part]
+    def _inner_options(self, params: PyTree) -> tuple[Request, set[Name]]:
+        """The backend that our optimizers in `tx` ask for, and the leaves that are lazy."""
+        requests, lazy = list[Request](), set[Name]()
+
+        def look() -> None:
+            for part in filter(None, initialise(is_own, self.tx.init, params)[1]):
+                requests.append(part.owner.request)
+                lazy.update(float_leaves(part.params) if part.owner.is_lazy else ())
+
+        jax.eval_shape(look)
+        return next(iter(requests), Request()), lazy
 
     def proceed(
         self, grads: PyTree, state: AccumulateState, params: PyTree, extra: dict[str, object]
@@ -153,9 +97,7 @@ class _Accumulator(Transformation):
         tree = Tree.of(state.total if params is None else params)
         given = tree.leaves_of(grads, "The gradient tree", GRADIENT_REMEDY)
         shardings = {path: listener.sharding(path) for path in tree.paths}
-        parts = self._parts(tree.build(tree.leaves))
-        request = parts[0].owner.request if parts else Request()
-        lazy = {name for part in parts if part.owner.is_lazy for name in float_leaves(part.params)}
+        request, lazy = self._inner_options(tree.build(tree.leaves))
 
         number = state.micro_step + 1
         closes = number >= self._length(state.windows)
@@ -186,7 +128,7 @@ class _Accumulator(Transformation):
             or (isinstance(given[i], RowGrad) and tree.names[i] in lazy)
         }
         still = [move.param if writes_params else move.update for move in idle]
-        window = _Window(inner, tree, still, sparse, writes_params)
+        window = Window(inner, tree, still, sparse, writes_params)
         ending = lax.cond(closes & ~spoiled, window.close, window.wait)
 
         def moved(move: Move, x: Leaf) -> Move:
@@ -207,13 +149,11 @@ class _Accumulator(Transformation):
                 Work(tree.paths[i], totals[i].nbytes, job, scalars, request, note)
                 for i, job in addition.jobs.items()
             ]
-            return own + [each for call in window.calls for each in call.work()]
+            return [*own, *window.work]
 
-        norm = (
-            None
-            if ending.norm is None
-            else ending.norm / jnp.where(closes, 1, number).astype(ending.norm.dtype)
-        )
+        norm = ending.norm
+        if norm is not None:  # An open window holds a sum, and not yet a mean.
+            norm /= jnp.where(closes, 1, number).astype(norm.dtype)
         moves = list(map(moved, idle, ending.moved))
         call = Call(moves, guards, request, work, True, norm, ending.rates, is_window=True)
         updates = tree.build(move.update for move in listener.updated(call).moves)

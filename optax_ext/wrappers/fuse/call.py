@@ -70,9 +70,11 @@ def _trace(
 
     Its arguments are decoded here, but XLA drops what only the tails read.
     """
-    tx, tree = settings.tx, inputs.tree
+    tx, tree, frozen = settings.tx, inputs.tree, inputs.frozen
     grads = {i: _prepared(step, x.dense) for i, x in inputs.gradients.items()}
     exact = {i: x.exact() for i, x in inputs.weights.items() if inputs.has_params}
+    # Many of Optax's transformations cannot take None, so they get zeros, to no effect.
+    grads |= {own: jnp.zeros_like(exact[i]) for i, own in frozen.items()}
     if settings.storage.state_dtype == "bfloat16":
         fresh = jax.eval_shape(lambda: tx.init(filled(tree, exact or grads)))
         inner = restored(tree, inner, fresh)
@@ -88,7 +90,13 @@ def _trace(
         if has_rows and any(work.job.lazy for call in calls for work in call.work()):
             raise ValueError("fuse makes a RowGrad dense. Keep a lazy optimizer outside of it.")
         own = tree.leaves_of(updates, "The gradient tree", GRADIENT_REMEDY)
-        moving = {i: own[i] for i in inputs.weights if is_inexact(own[i])}
+        moving = {i: own[i] for i in inputs.weights if is_inexact(own[i]) and i not in frozen}
+        kept = {
+            path: x
+            for path, x in jax.tree.leaves_with_path(inner)
+            if frozen and tree.owner(path) in frozen
+        }
+        new = jax.tree.map_with_path(kept.get, new)
         return moving, new, rates_used(inner, new, calls) if measures else ()
 
     return Graph(update, (grads, inner, exact), {*OPERATIONS, "broadcast_in_dim"})

@@ -17,7 +17,7 @@ from optax_ext._frontend.plan import (
 )
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.state import by_leaf, check_leaf
-from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_inexact
+from optax_ext._frontend.trees import GRADIENT_REMEDY, Leaf, PyTree, Tree, is_inexact
 from optax_ext._update import rows
 from optax_ext.formats.floats import is_half
 from optax_ext.formats.storage import Storage
@@ -69,6 +69,12 @@ class Inputs:
     ) -> None:
         self.grads, self.has_params = Tree.of(grads), params is not None
         self.tree = Tree.of(params) if self.has_params else self.grads
+        given = {name for name, x in self.grads.by_name.items() if x is not None}
+        if self.grads.names != self.tree.names and given <= set(self.tree.names):
+            # None may stand for a whole subtree.
+            self.grads = Tree.of(
+                self.tree.build(self.tree.leaves_of(grads, "The gradient tree", GRADIENT_REMEDY))
+            )
         self.shardings = {path: sharding(path) for path in (*self.tree.paths, *self.grads.paths)}
         namesakes = {name: position for position, name in enumerate(self.grads.names)}
         self.grad_positions = [namesakes.get(name) for name in self.tree.names]
@@ -90,6 +96,12 @@ class Inputs:
             for i, (path, x) in enumerate(zip(self.grads.paths, self.grads.leaves, strict=True))
             if is_inexact(values_of(x))
         }
+
+    @property
+    def frozen(self) -> dict[int, int]:
+        """The weights that have no gradient, each with the position at which that is missing."""
+        positions = ((i, self.grad_positions[i]) for i in self.weights)
+        return {i: own for i, own in positions if own is not None and own not in self.gradients}
 
     def given_gradient(self, position: int) -> Leaf:
         """What the caller passed for the parameter at this position."""
@@ -115,6 +127,8 @@ class Inputs:
             checked_gradient(grad, weight.home.shape, weight.format.dtype, path)
             ids, values = rows.merged(RowGrad(*map(jnp.asarray, grad)), len(weight.home), 0)
             grad = jnp.zeros(weight.home.shape, values.dtype).at[ids].set(values, mode="drop")
-        if weight and np.shape(grad) == weight.home.shape:
+        # A gradient with more axes may be one for each example. Any other must fit.
+        if weight and np.ndim(grad) <= weight.home.ndim:
+            checked_gradient(grad, weight.home.shape, weight.format.dtype, path)
             return Gradient(split_like(jnp.asarray(grad), weight.home), weight.placement)
         return Gradient(jnp.asarray(grad), Placement.of(grad))

@@ -17,6 +17,8 @@ from benchmarks.storage import COMPACT, TORCH_STORAGE
 from examples import train_lm
 
 RATE, STEPS_IN_A_CALL = 1e-3, 100
+AGAIN = ", again"
+"""Marks a second copy of a contender. Their times are averaged."""
 # Ours, Optax's, and PyTorch's name and options.
 RULES: dict[str, Any] = {
     "AdamW": (optax_ext.adamw, optax.adamw, "AdamW", {"fused": True, "weight_decay": 1e-4}),
@@ -60,15 +62,23 @@ def _contender(step: Any, tx: Any, params: Any, grads: Any) -> JaxContender:
     return JaxContender(tx.init, functools.partial(step, tx), params, grads)
 
 
+def _mirrored(builders: dict[str, Callable[[], JaxContender]]) -> Contenders:
+    """Where the host's work counts, the one built first gains. So each is built early and late."""
+    early = {name: build() for name, build in builders.items()}
+    return early | {name + AGAIN: build() for name, build in reversed(builders.items())}
+
+
 def _same_storage(shapes: trees.Shapes, dtype: str, rule: str, *, every_route: bool) -> Contenders:
     factory, theirs, torch_name, torch_options = RULES[rule]
     storage = TORCH_STORAGE if dtype == "bfloat16" else {}
     ours = factory(RATE, **storage)
     arrays = _arrays(shapes, dtype)
-    contenders: Contenders = {
-        "optax": _contender(update_and_apply, theirs(RATE), *arrays),
-        "optax_ext": _contender(optax_ext.step, ours, *arrays),
+    builders = {
+        "optax": lambda: _contender(update_and_apply, theirs(RATE), *arrays),
+        "optax_ext": lambda: _contender(optax_ext.step, ours, *arrays),
     }
+    is_small = shapes is trees.SMALL_LEAVES
+    contenders = _mirrored(builders) if is_small else {k: build() for k, build in builders.items()}
     if every_route:
         contenders["optax_ext update"] = _contender(update_and_apply, ours, *arrays)
         fallback = factory(RATE, backend="xla", **storage)
@@ -183,10 +193,12 @@ def _training_step() -> Contenders:
             whole, optax.chain(optax.clip_by_global_norm(1.0), adamw(RATE)), params, batch
         )
 
-    return {
-        "optax": contender(update_and_apply, optax.adamw),
-        "optax_ext": contender(optax_ext.step, optax_ext.adamw),
-    }
+    return _mirrored(
+        {
+            "optax": lambda: contender(update_and_apply, optax.adamw),
+            "optax_ext": lambda: contender(optax_ext.step, optax_ext.adamw),
+        }
+    )
 
 
 def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:

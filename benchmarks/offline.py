@@ -58,12 +58,23 @@ def _steps_alone() -> dict[str, Any]:
         optax.apply_if_finite(clipped(plain[0]), 10),
         optax_ext.adamw(RATE, clip_norm=1.0, skip_nonfinite=True),
     )
+    lion = optax.lion(RATE), optax_ext.fuse(optax.lion(RATE))
+    chain = optax.chain(
+        optax.scale_by_adam(),
+        optax.add_decayed_weights(1e-4),
+        optax.scale_by_schedule(optax.cosine_decay_schedule(-RATE, 10_000)),
+    )
+    chains = clipped(chain), optax_ext.fuse(chain, clip_norm=1.0)
     cases = {
         "h100, GPT-2": (trees.GPT2, plain),
         "h100, GPT-2, not donated": (trees.GPT2, plain),
         "h100, GPT-2, clipped and guarded": (trees.GPT2, guarded),
         "h100, 100 leaves": (trees.SMALL_LEAVES[:100], plain),
         "h100, 1000 leaves": (trees.SMALL_LEAVES, plain),
+        "h100, GPT-2, fused lion": (trees.GPT2, lion),
+        "h100, 300 leaves, fused lion": (trees.SMALL_LEAVES[:300], lion),
+        "h100, 1000 leaves, fused lion": (trees.SMALL_LEAVES, lion),
+        "h100, GPT-2, fused and clipped chain": (trees.GPT2, chains),
     }
     # The first compilation in a process also loads the compilers.
     _alone(*plain, abstract([(99, 99)], "float32", "h100"), donate=True)

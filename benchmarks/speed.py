@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.cases import all_cases
+from benchmarks.cases import AGAIN, all_cases
 from benchmarks.contenders import JaxContender, interleave, torch_is_usable
 from benchmarks.machine import RESULTS, describe
 
@@ -33,7 +33,8 @@ def copy_bandwidth() -> float:
 
 
 def measure(contenders: dict[str, Any], bandwidth: float) -> dict[str, Any]:
-    seconds = interleave(contenders, ROUNDS)
+    times = interleave(contenders, ROUNDS)
+    seconds = {k: (x + times.get(k + AGAIN, x)) / 2 for k, x in times.items() if AGAIN not in k}
     return {
         who: {
             "milliseconds": round(1e3 * float(np.median(own)), 4),

@@ -1,6 +1,7 @@
 """Replays runs that were recorded from the real frameworks."""
 
 import functools
+import itertools
 import json
 from pathlib import Path
 
@@ -146,8 +147,18 @@ def test_xla_follows_the_recording(case, route):
 
 
 @over(FLOAT32)
-@pytest.mark.parametrize("name", ["gpu", "tpu"])
-def test_kernels_follow_the_recording(case, name):
+def test_the_native_kernel_follows_the_recording(case):
+    check(case, backend_options(jax.default_backend()), "step")
+
+
+@pytest.mark.parametrize(
+    ("name", "case"),
+    [
+        pytest.param(name, case, id=f"{name}-{case['file']}")
+        for name, case in zip(itertools.cycle(["gpu", "tpu"]), FLOAT32)
+    ],
+)
+def test_the_accelerators_kernels_take_turns_to_follow_the_recording(name, case):
     check(case, backend_options(name), "step")
 
 

@@ -72,7 +72,7 @@ class Call(NamedTuple):
     norm: jax.Array | None
     """The unscaled norm of its gradients, if it took that."""
     rates: tuple[Number, ...]
-    schedule: Callable[[jax.Array], Any] | None = None
+    schedule: Callable[[jax.Array], Leaf] | None = None
     is_window: bool = False
     """Whether the norm is that of the mean of several gradients."""
     trace: object = None
@@ -83,6 +83,7 @@ class Part(NamedTuple):
     """One of our transformations in a chain, with its share of the parameters and a fresh state."""
 
     owner: Any
+    """A `Transformation`, whose module imports this one."""
     params: PyTree
     state: PyTree
 

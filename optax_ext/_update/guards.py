@@ -44,7 +44,8 @@ class Squares(NamedTuple):
 def _squares(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
     grad = jnp.abs(operands[GRAD]) if operands[GRAD].dtype.kind == "c" else operands[GRAD]
     grad = grad.astype(widened(grad.dtype))
-    shrunk = grad * _SHRINK
+    # Without the negligible term, XLA may square the two factors apart, and get inf times 0.
+    shrunk = grad * _SHRINK + 2.0**-120
     return Squares(grad * grad, shrunk * shrunk)._asdict()
 
 

@@ -42,15 +42,22 @@ def cover(sizes: Sequence[int], tiles: Sequence[int]) -> list[Pass]:
     return passes
 
 
+def by_kind(tasks: Sequence[Task]) -> list[list[int]]:
+    """The positions of the tasks of each kind."""
+    kinds: dict[Hashable, list[int]] = {}
+    for position, task in enumerate(tasks):
+        kinds.setdefault(task.kind, []).append(position)
+    return list(kinds.values())
+
+
 def launches(tasks: Sequence[Task], most: Callable[[Task], int]) -> list[list[int]]:
     """The positions of tasks of one kind, in groups of at most `most(task)`."""
-    kinds: dict[Hashable, dict[int, list[int]]] = {}
-    for position, task in enumerate(tasks):
-        kinds.setdefault(task.kind, {}).setdefault(task.size, []).append(position)
     groups = []
-    for by_size in kinds.values():
-        alike = [by_size[size] for size in sorted(by_size)]
-        groups += _deal(alike, most(tasks[alike[0][0]]))
+    for positions in by_kind(tasks):
+        by_size: dict[int, list[int]] = {}
+        for position in positions:
+            by_size.setdefault(tasks[position].size, []).append(position)
+        groups += _deal([by_size[size] for size in sorted(by_size)], most(tasks[positions[0]]))
     return groups
 
 

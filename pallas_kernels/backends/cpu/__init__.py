@@ -74,7 +74,7 @@ def drawback(task: Task, target: Target) -> str | None:
     # XLA decodes narrow storage again in the loop of each result, which no fusion makes up for.
     if any(x.dtype.itemsize < 4 for x in task.elements.values()):
         return None
-    if len(task.operands) <= 2 and task.size >= _FEWEST_FOR_ONE_LOOP and not task.fusible:
+    if len(task.operands) == 2 and task.size >= _FEWEST_FOR_ONE_LOOP and not task.fusible:
         return "with only two arrays, XLA needs only one loop too, and that is faster"
     return limits.lost_fusion(task)
 
@@ -123,14 +123,16 @@ def _add_up(tasks: Sequence[Task]) -> Arrays:
 
 def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
     results: dict[int, Arrays] = {}
-    for positions in tiling.launches(tasks, lambda _: _MOST_TASKS):
-        members = [tasks[position] for position in positions]
-        written = _update(members, scalars, in_place=target.in_place)
-        results.update(zip(positions, written, strict=True))
+    for alike in tiling.by_kind(tasks):
+        for positions in (alike[i : i + _MOST_TASKS] for i in range(0, len(alike), _MOST_TASKS)):
+            members = [tasks[position] for position in positions]
+            written = _update(members, scalars, in_place=target.in_place)
+            results.update(zip(positions, written, strict=True))
     return [results[position] for position in range(len(tasks))]
 
 
 def sums(tasks: Sequence[Task], target: Target) -> list[Arrays]:
     # A sum overwrites nothing, so XLA takes any number of operands in its stride.
-    launches = tiling.launches(tasks, lambda _: len(tasks))
-    return [_add_up([tasks[position] for position in positions]) for positions in launches]
+    return [
+        _add_up([tasks[position] for position in positions]) for positions in tiling.by_kind(tasks)
+    ]

@@ -71,10 +71,11 @@ def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
 
 
 def drawback(task: Task, target: Target) -> str | None:
+    wide = [x.dtype.itemsize >= 4 for x in task.elements.values()]
     # XLA decodes narrow storage again in the loop of each result, which no fusion makes up for.
-    if any(x.dtype.itemsize < 4 for x in task.elements.values()):
+    if not any(wide):
         return None
-    if len(task.operands) == 2 and task.size >= _FEWEST_FOR_ONE_LOOP and not task.fusible:
+    if wide == [True, True] and task.size >= _FEWEST_FOR_ONE_LOOP and not task.fusible:
         return "with only two arrays, XLA needs only one loop too, and that is faster"
     return limits.lost_fusion(task)
 

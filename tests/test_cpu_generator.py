@@ -117,3 +117,11 @@ def test_runs_with_avx2_and_compiles_for_aarch64(dtype, storage, monkeypatch):
     assert "vsqrtps\t%ymm" in assembly(HASWELL)
     assert "zmm" not in assembly(HASWELL)
     assert "fsqrt\tv" in assembly(GRAVITON)
+
+
+@pytest.mark.parametrize("is_wide", [False, True])
+def test_the_tile_of_either_vector_width_gives_xlas_values(is_wide, monkeypatch):
+    monkeypatch.setattr(machine.Processor, "is_wide", is_wide)
+    params = random_tree({"w": (67, 77), "b": (33,)}, "bfloat16")
+    factory = functools.partial(optax_ext.adamw, 0.01, clip_norm=1.0, **EIGHT_BYTES)
+    assert_same_up_to_ties(*(train(factory(backend=x), params, [params]) for x in ("cpu", "xla")))

@@ -74,8 +74,7 @@ class Optimizer(Transformation):
         plans = [plan for plan in planned if plan]
         positions, guards = [plan.position for plan in plans], self.guards.for_call(extra)
 
-        if options.request.backend != "xla":
-            plans = [plan.from_origin(is_read_twice=guards.needs_norm) for plan in plans]
+        plans = [plan.from_origin(self.request, is_read_twice=guards.needs_norm) for plan in plans]
 
         writes_params = listener.wants_params() and has_rate and params is not None
         mode = Mode(options, has_rate, bool(descent and descent.decoupled), writes_params)

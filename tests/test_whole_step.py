@@ -21,6 +21,8 @@ from benchmarks.compiled import (
 from benchmarks.models import MODELS
 from benchmarks.offline import clipped
 from benchmarks.storage import COMPACT
+from optax_ext._frontend import origin
+from pallas_kernels import dispatch
 from tests.helpers import EACH_CHIP, UNCONFIRMED, assert_close, random_tree
 
 OURS = {
@@ -122,3 +124,19 @@ def test_the_kernel_reads_a_gradient_in_the_dtype_that_it_was_made_in(name, on_c
         if "@pallas_kernels" in x
     ]
     assert "".join(calls).count("tensor<8x16xbf16>") == 2
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax_ext.accumulate(optax_ext.adam(0.1, eps=0.0, backend="xla"), 1),
+        optax_ext.fuse(optax.sgd(0.05), backend="xla"),
+    ],
+    ids=["accumulate", "fuse"],
+)
+def test_forced_xla_never_enters_jaxs_internals(tx, monkeypatch):
+    monkeypatch.setattr(origin, "producer", None)
+    monkeypatch.setattr(dispatch, "for_target", None)
+    step = jax.jit(lambda p: optax_ext.step_with_metrics(tx, 2 * p, tx.init(p), p))
+    params, _, metrics = step(jnp.ones(4))
+    assert_close((params, metrics["grad_norm"]), (jnp.full(4, 0.9), 4.0))

@@ -17,6 +17,11 @@ from pallas_kernels.dispatch import Request
 STEP_ARGUMENTS = ("grad_scale", "skip_update", "found_inf")
 
 
+def handed_on(extra: Mapping[str, object]) -> dict[str, object]:
+    """What a wrapper passes on, once it has acted on the step's own arguments."""
+    return {name: x for name, x in extra.items() if name not in STEP_ARGUMENTS}
+
+
 class Switches(NamedTuple):
     maximize: bool
     per_leaf_count: bool

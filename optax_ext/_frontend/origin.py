@@ -12,6 +12,7 @@ import numpy as np
 
 from optax_ext._frontend.trees import Leaf
 from optax_ext.formats.floats import is_half
+from pallas_kernels.dispatch import Request
 from pallas_kernels.jax_internals import Value, producer
 from pallas_kernels.task import Source
 
@@ -56,8 +57,10 @@ def _beginning(x: Value) -> tuple[np.dtype, Source]:
     return x.dtype, kind or (Source.STORED if name else Source.ARGUMENT)
 
 
-def origin_of(grad: Leaf, *, is_read_twice: bool) -> Origin:
+def origin_of(grad: Leaf, request: Request, *, is_read_twice: bool) -> Origin:
     """`is_read_twice` says that the norm reads the gradient first, and knows of no factor."""
+    if request.backend == "xla":  # XLA needs no help, and must not depend on JAX's internals.
+        return Origin(grad)
     if (
         not isinstance(grad, jax.Array)
         or not producer(grad)

@@ -17,6 +17,7 @@ from optax_ext._frontend.trees import Leaf, is_array, is_inexact
 from optax_ext.formats.floats import is_half
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import MASTER
+from pallas_kernels.dispatch import Request
 from pallas_kernels.sharding import Placement
 from pallas_kernels.task import Arrays, Source
 
@@ -41,9 +42,9 @@ class Plan:
     """What `grad` has yet to be multiplied by."""
     source: Source = dataclasses.field(default=Source.ARGUMENT, metadata=STATIC)
 
-    def from_origin(self, *, is_read_twice: bool) -> "Plan":
+    def from_origin(self, request: Request, *, is_read_twice: bool) -> "Plan":
         """The plan that takes the gradient as it was before it was widened or scaled."""
-        grad, factor, source = origin_of(self.grad, is_read_twice=is_read_twice)
+        grad, factor, source = origin_of(self.grad, request, is_read_twice=is_read_twice)
         return dataclasses.replace(self, grad=grad, grad_factor=factor, source=source)
 
 

@@ -22,10 +22,9 @@ from optax_ext._frontend.trees import (
 )
 from optax_ext._step.parts import find, is_own, is_rule_state, replace
 from optax_ext.formats.floats import is_half
-from optax_ext.formats.weight import PARAM, WeightFormat
+from optax_ext.formats.weight import PARAM, WeightFormat, read_exact
 from optax_ext.rules.base import State
 
-_read = jax.jit(WeightFormat.read, static_argnums=0)
 _write = jax.jit(functools.partial(WeightFormat.write, noise=None), static_argnums=0)
 _beside = jax.jit(WeightFormat.master_beside, static_argnums=0)
 
@@ -57,7 +56,7 @@ def read_masters(state: PyTree, params: PyTree) -> dict[Name, jax.Array]:
         if name in masters
     }
     return {
-        k: _read(WeightFormat.of(x.dtype, stored.dtype), placed_like(x, stored), stored)
+        k: read_exact(WeightFormat.of(x.dtype, stored.dtype), placed_like(x, stored), stored)
         for k, (x, stored) in pairs.items()
     }
 

@@ -48,8 +48,7 @@ def gradient_norm(application: Application, calls: Sequence[Call]) -> jax.Array:
     for path, grad in sorted(left.items()):
         like = params[path] if isinstance(grad, RowGrad) else jnp.asarray(grad)
         grad = checked_gradient(grad, like.shape, like.dtype, path)
-        if request.backend != "xla" and isinstance(grad, jax.Array):
-            grad = origin_of(grad, is_read_twice=True).array
+        grad = origin_of(grad, request, is_read_twice=True).array
         placement = placement_of(like, application.shardings.get(path), path)
         readings.append(reading(grad, like.shape, placement))
     if readings or not norms:

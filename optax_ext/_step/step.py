@@ -36,13 +36,9 @@ def _visible_shardings(params: Tree, state: PyTree) -> PyTree:
     """How each leaf's state is split, or else the leaf itself."""
     shardings = list(map(_on_mesh, params.leaves))
     for path, x in jax.tree.leaves_with_path(state):
-        owner, sharding = params.owner(path), _on_mesh(x)
-        if (
-            owner is not None
-            and sharding
-            and any(sharding.spec)
-            and x.shape == np.shape(params.leaves[owner])
-        ):
+        sharding = _on_mesh(x)
+        owner = params.owner(path) if sharding and any(sharding.spec) else None
+        if owner is not None and x.shape == np.shape(params.leaves[owner]):
             shardings[owner] = sharding
     return params.build(shardings)
 
@@ -69,15 +65,15 @@ class _Step:
     ) -> tuple[list[Leaf], PyTree, Metrics]:
         tree = Tree.of(params)
         shardings = _visible_shardings(tree, state) if shardings is None else shardings
-        *new, metrics = compiled(_Step.traced, self, grads, state, params, shardings, extra)
+        new, state, metrics = compiled(_Step.traced, self, grads, state, params, shardings, extra)
         # On an automatic mesh, XLA is free to hand the weights back split like their state.
         weights = [
             x
             if x is None or not _on_mesh(old) or x.sharding == old.sharding
             else places.placed_like(x, old)
-            for x, old in zip(new[0], tree.leaves, strict=True)
+            for x, old in zip(new, tree.leaves, strict=True)
         ]
-        return weights, places.back_in_memory_of(new[1], state), metrics
+        return weights, state, metrics
 
     def __call__(
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra

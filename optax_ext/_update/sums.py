@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._frontend.checks import Number
-from optax_ext._frontend.origin import Origin, origin_of
+from optax_ext._frontend.origin import origin_of
 from optax_ext._frontend.plan import checked_gradient, placement_of, values_of
 from optax_ext._frontend.trees import Leaf, Tree, is_inexact
 from optax_ext._update import jobs
@@ -63,11 +63,10 @@ class Addition(NamedTuple):
                     f"The state has no sum that fits {path}. Call init on these parameters."
                 )
             has_gradient = is_inexact(values_of(grad))
-            origin = Origin(
+            checked = (
                 checked_gradient(grad, total.shape, total.dtype, path) if has_gradient else None
             )
-            if request.backend != "xla":
-                origin = origin_of(origin.array, is_read_twice=False)
+            origin = origin_of(checked, request, is_read_twice=False)
             placement = placement_of(param, shardings[path], path, state=total)
             job = Job(
                 {TOTAL: total},

@@ -95,6 +95,10 @@ class WeightFormat:
         return stored | {UPDATE: towards(wanted).astype(dtype)}
 
 
+read_exact = jax.jit(WeightFormat.read, static_argnums=0)
+"""`WeightFormat.read` for whole leaves, of which equal ones share one trace."""
+
+
 @straight_through
 def _unless(update: jax.Array, arrived: jax.Array) -> jax.Array:
     # Adding -0 changes no weight, not even -0, and inf - inf would be NaN.

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from optax_ext._frontend import checks
-from optax_ext._frontend.options import STEP_ARGUMENTS, Guards
+from optax_ext._frontend.options import Guards, handed_on
 from optax_ext._frontend.plan import update_dtype, values_of, warn_of_underflow
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.state import by_leaf, check_type
@@ -108,14 +108,13 @@ class _Accumulator(Transformation):
             totals, scalars = sums.add(addition, request, number, closes, guards.grad_scale)
 
         means = tree.build(totals.get(i, grad) for i, grad in enumerate(given))
-        own_extra = {name: x for name, x in extra.items() if name not in STEP_ARGUMENTS}
         inner = Application(
             self.tx,
             means,
             state.inner_state,
             Tree.of(params),
             shardings,
-            own_extra,
+            handed_on(extra),
             listener.measures,
         )
         writes_params = listener.wants_params() and params is not None

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext._frontend.options import STEP_ARGUMENTS, Guards
+from optax_ext._frontend.options import Guards, handed_on
 from optax_ext._frontend.origin import Origin, origin_of
 from optax_ext._frontend.plan import warn_of_underflow
 from optax_ext._frontend.row_grad import RowGrad
@@ -47,10 +47,7 @@ def _guarded(
     """Each gradient's origin, the scalars that the guards give, and the norm."""
     origins, readings = {}, []
     for position, (grad, placement) in inputs.gradients.items():
-        looks = request.backend != "xla"
-        origins[position] = (
-            origin_of(grad, is_read_twice=guards.needs_norm) if looks else Origin(grad)
-        )
+        origins[position] = origin_of(grad, request, is_read_twice=guards.needs_norm)
         readings.append(reading(origins[position].array, grad.shape, placement))
     dtypes = {weight.format.working_dtype for weight in inputs.weights.values()}
     dtype = np.result_type(np.float32, *dtypes)
@@ -78,7 +75,7 @@ def _trace(
     if settings.storage.state_dtype == "bfloat16":
         fresh = jax.eval_shape(lambda: tx.init(filled(tree, exact or grads)))
         inner = restored(tree, inner, fresh)
-    extra = {name: x for name, x in extra.items() if name not in STEP_ARGUMENTS}
+    extra = handed_on(extra)
     has_rows = any(isinstance(x, RowGrad) for x in inputs.grads.leaves)
 
     def update(grads: Mapping[int, Leaf], inner: PyTree, exact: Mapping[int, Leaf]) -> PyTree:

@@ -21,12 +21,10 @@ from optax_ext._frontend.trees import GRADIENT_REMEDY, Leaf, PyTree, Tree, is_in
 from optax_ext._update import rows
 from optax_ext.formats.floats import is_half
 from optax_ext.formats.storage import Storage
-from optax_ext.formats.weight import MASTER, PARAM, WeightFormat
+from optax_ext.formats.weight import MASTER, PARAM, WeightFormat, read_exact
 from optax_ext.wrappers.fuse.state import FuseState, owner
 from pallas_kernels.sharding import Placement
 from pallas_kernels.task import Arrays
-
-_read = jax.jit(WeightFormat.read, static_argnums=0)
 
 
 class Weight(NamedTuple):
@@ -43,7 +41,7 @@ class Weight(NamedTuple):
     def exact(self) -> jax.Array:
         param = split_like(self.stored[PARAM], self.home)
         master = split_like(self.stored.get(MASTER), self.home)
-        return _read(self.format, param, master) if is_half(param.dtype) else param
+        return read_exact(self.format, param, master) if is_half(param.dtype) else param
 
 
 class Gradient(NamedTuple):

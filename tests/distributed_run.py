@@ -33,6 +33,9 @@ if __name__ == "__main__":
     address, process, output = sys.argv[1:]
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 2)
+    # Only process 0 writes to this cache. Once it loads a program that process 1 compiles,
+    # XLA's all-gathers between the two hang, with or without an optimizer.
+    jax.config.update("jax_enable_compilation_cache", False)
     # Cluster detection would look for cloud metadata servers.
     jax.distributed.initialize(
         address,

@@ -55,6 +55,59 @@ def test_a_fused_optimizer_can_train_more_or_fewer_leaves():
         assert_identical(convert(state, new, old, ONES), before)
 
 
+@pytest.mark.filterwarnings("ignore:.*(is dropped|starts fresh)")
+@pytest.mark.parametrize("container", [list, tuple])
+@pytest.mark.parametrize(("old", "new"), [("12", "012"), ("012", "12"), ("0", "2")])
+@pytest.mark.parametrize(
+    ("tx", "field"),
+    [
+        (fuse(optax.lion(0.1)), "mu"),
+        (fuse(optax.adam(0.1)), "mu"),
+        (adam(0.1), "mu"),
+        (optax.chain(optax.trace(0.5), adam(0.1)), "trace"),
+        (accumulate(adam(0.1), 2), "total"),
+    ],
+)
+def test_layers_in_a_sequence_keep_their_own_state(tx, field, old, new, container):
+    params = {"layers": container({"w": jnp.full(2, i + 1.0)} for i in range(3))}
+
+    def only(trained):
+        return optax.masked(tx, {"layers": container(str(i) in trained for i in range(3))})
+
+    _, before = train(only(old), params, [params])
+    after = convert(before, only(old), only(new), params)
+    before, after = (optax.tree.get(x, field)["layers"] for x in (before, after))
+    for i in new:
+        assert_identical(after[int(i)], before[int(i)] if i in old else {"w": jnp.zeros(2)})
+
+
+def test_a_fused_optimizer_can_be_given_fewer_parameters():
+    tx = fuse(optax.lion(0.1))
+    _, before = train(tx, ONES, [ONES])
+    with pytest.warns(UserWarning, match="body.*dropped"):
+        assert_identical(convert(before, tx, tx, HEAD), train(tx, HEAD, [HEAD])[1])
+
+
+def test_new_leaves_under_optaxs_count_get_a_warning():
+    tx = fuse(optax.adam(0.1))
+    with pytest.warns(UserWarning, match="body starts fresh.*per_leaf_count"):
+        convert(train(tx, HEAD, [HEAD])[1], tx, tx, ONES)
+
+
+def test_two_sets_of_optaxs_moments_for_one_leaf_are_refused():
+    tx = optax.chain(optax.scale_by_adam(), optax.adam(0.1, b1=0.5))
+    _, before = train(tx, HEAD, [HEAD])
+    assert_identical(convert(before, tx, fuse(tx), HEAD).inner_state, before)
+    with pytest.raises(ValueError, match="Two of Optax's optimizers keep moments for head"):
+        convert(before, tx, tx, ONES)
+
+
+def test_an_unfinished_window_is_not_lost_to_an_accumulator_elsewhere_in_the_chain():
+    old = accumulate(adam(0.1), 2)
+    with pytest.raises(ValueError, match="unfinished window"):
+        convert(train(old, ONES, [ONES])[1], old, *FREEZES["partition"](old))
+
+
 def test_parameters_that_share_no_leaf_with_the_run_are_refused():
     with pytest.raises(ValueError, match="lacks other"):
         convert(adam(0.1).init(ONES), adam(0.1), adam(0.1), {"other": jnp.ones(2)})

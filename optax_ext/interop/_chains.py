@@ -2,7 +2,7 @@
 
 import collections
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,9 @@ from optax_ext.wrappers.accumulate import AccumulateState
 from optax_ext.wrappers.fuse import FuseState
 
 _WRAPPER = "(wrapper)"
+_OF = " of "
+_BUILD_ALIKE = "Build both chains alike."
+_NO_PARAMETERS = Tree.of({})
 
 
 def is_optax(node: PyTree) -> bool:
@@ -28,37 +31,49 @@ def is_clock(node: PyTree) -> bool:
     return isinstance(node, tuple) and getattr(node, "_fields", None) == ("count",)
 
 
-def map_entries(
-    function: Callable[[str, PyTree], PyTree], state: PyTree, prefix: str = ""
-) -> PyTree:
-    """Calls `function(label, entry)` on each optimizer, schedule and other array of a state.
+def _label(path: jax.tree_util.KeyPath, params: Tree) -> str:
+    """Leaves out wrappers, and positions in chains, which differ between libraries.
 
-    Labels leave out positions in chains, which differ between libraries, and wrappers.
+    The entry of a parameter ends in its whole path, since there a position tells two leaves apart.
     """
+    owner = params.owner(path)
+    own = () if owner is None else params.keys[owner]
+    keys = (k for k in path[: len(path) - len(own)] if not isinstance(k, jax.tree_util.SequenceKey))
+    field = "".join(key for key in map(str, keys) if key != ".inner_state")
+    return f"{field}{_OF}{jax.tree_util.keystr(own)}" if own else field
 
-    def is_entry(node: PyTree) -> bool:
-        return any(kind(node) for kind in (is_own, is_window, is_optax, is_clock, is_variable))
+
+def map_entries(
+    function: Callable[[str, PyTree], PyTree],
+    state: PyTree,
+    params: Tree = _NO_PARAMETERS,
+    prefix: str = "",
+) -> PyTree:
+    """Calls `function(label, entry)` on each optimizer, schedule and other array of a state."""
+
+    def is_whole(node: PyTree) -> bool:
+        return any(kind(node) for kind in (is_own, is_window, is_optax, is_clock))
 
     def visit(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
-        keys = (str(k) for k in path if not isinstance(k, jax.tree_util.SequenceKey))
-        label = prefix + "".join(key for key in keys if key != ".inner_state")
+        label = prefix + _label(path, _NO_PARAMETERS if is_whole(node) else params)
         if isinstance(node, AccumulateState | FuseState):
             own = {
                 k: x
                 for k, x in node._asdict().items()
                 if k not in ("inner_state", "master", "tags")
             }
-            inner = map_entries(function, node.inner_state, label)
-            return node._replace(inner_state=inner, **map_entries(function, own, label + _WRAPPER))
+            inner = map_entries(function, node.inner_state, params, label)
+            own = map_entries(function, own, params, label + _WRAPPER)
+            return node._replace(inner_state=inner, **own)
         label += type(node).__name__ * (is_clock(node) or is_optax(node))
         return function(label + (str(Tree.of(node[-1]).names) if is_optax(node) else ""), node)
 
-    return jax.tree.map_with_path(visit, state, is_leaf=is_entry)
+    return jax.tree.map_with_path(visit, state, is_leaf=lambda x: is_whole(x) or is_variable(x))
 
 
-def entries(state: PyTree) -> dict[str, list[PyTree]]:
+def entries(state: PyTree, params: Tree = _NO_PARAMETERS) -> dict[str, list[PyTree]]:
     found = collections.defaultdict(list)
-    map_entries(lambda label, node: found[label].append(unwrapped(node)), state)
+    map_entries(lambda label, node: found[label].append(unwrapped(node)), state, params)
     return found
 
 
@@ -81,36 +96,25 @@ def _is_optional(label: str, node: PyTree) -> bool:
     )
 
 
-def _field(label: str, params: PyTree) -> str | None:
-    """For an entry of a tree that is shaped like the parameters, the label of that tree."""
-    keys = (key for key in Tree.of(unwrapped(params)).keys if key)
-    ends = (
-        "".join(str(k) for k in key if not isinstance(k, jax.tree_util.SequenceKey)) for key in keys
-    )
-    return min(
-        (label.removesuffix(end) for end in ends if label.endswith(end)), key=len, default=None
-    )
+def _fields(labels: Iterable[str]) -> tuple[str, ...]:
+    """The labels of the trees that have an entry for each parameter."""
+    return tuple({label.partition(_OF)[0] for label in labels if _OF in label})
 
 
-def carry_over(source: PyTree, target: PyTree, run: Run, changed: PyTree = None) -> PyTree:
-    """`target`, with what `source` holds beside the run. With no source, schedules move.
-
-    `changed` are the parameters, if the two states may hold different ones of them.
-    """
-    steps = max((history.steps for history in run.values()), default=0)
-    offered, wanted, lost = entries(source), entries(target), []
-    if f"{_WRAPPER}['micro_step']" not in "".join(wanted):
-        _check_between_windows(source)
+def carry_over(
+    source: PyTree, target: PyTree, run: Run, params: PyTree = None, *, same_leaves: bool = True
+) -> PyTree:
+    """`target`, with what `source` holds beside the run. With no source, schedules move."""
+    steps, tree = max((x.steps for x in run.values()), default=0), Tree.of(unwrapped(params))
+    offered, wanted = entries(source, tree), entries(target, tree)
+    # Trees that both states have, in which either may lack some leaves.
+    held = () if same_leaves else _fields(wanted)
+    common = tuple(field for field in held if any(x.startswith(field) for x in offered))
     # fuse keeps the moments of 16-bit weights wider than plain Optax does.
     casts = bool(find(lambda node: isinstance(node, FuseState), (source, target)))
-    remedy, known = "Build both chains alike.", list(offered)
-
-    def is_of_another_leaf(label: str, others: Collection[str]) -> bool:
-        field = _field(label, changed)
-        return field is not None and any(other.startswith(field) for other in others)
 
     def copied(label: str, x: Leaf, like: Leaf) -> jax.Array:
-        check_shape(f"The entry {label}", jnp.shape(x), jnp.shape(like), remedy)
+        check_shape(f"The entry {label}", jnp.shape(x), jnp.shape(like), _BUILD_ALIKE)
         return placed_like(jnp.array(x, jax.typeof(like).dtype if casts else None), like)
 
     def take(label: str, node: PyTree) -> PyTree:
@@ -119,28 +123,29 @@ def carry_over(source: PyTree, target: PyTree, run: Run, changed: PyTree = None)
             return jax.tree.unflatten(
                 structure, [copied(label, *x) for x in zip(old, new, strict=True)]
             )
-        if not (source is None or _is_optional(label, node) or is_of_another_leaf(label, known)):
-            raise ValueError(f"The old state lacks {label}, which the new chain needs. {remedy}")
+        if not (source is None or _is_optional(label, node) or label.startswith(common)):
+            raise ValueError(
+                f"The old state lacks {label}, which the new chain needs. {_BUILD_ALIKE}"
+            )
         if label.endswith(f"{_WRAPPER}['windows']"):
             return jax.tree.map(lambda count: count + steps, node)
         return node._replace(count=jnp.int32(steps)) if is_clock(node) else node
 
-    result = map_entries(take, target)
-    for label, nodes in offered.items():
-        if nodes and not _is_optional(label, nodes[0]):
-            if not is_of_another_leaf(label, wanted):
-                raise ValueError(
-                    f"The old state has the extra {label}, which would be lost. {remedy}"
-                )
-            lost.append(label)
-    warn_of_lost(lost)
+    result = map_entries(take, target, tree)
+    _report_left_over({label: nodes[0] for label, nodes in offered.items() if nodes}, common)
     return result
 
 
-def _check_between_windows(state: PyTree) -> None:
-    for window in find(is_window, unwrapped(state)):
-        if window.micro_step:
+def _report_left_over(left: Mapping[str, PyTree], common: tuple[str, ...]) -> None:
+    for label, node in left.items():
+        if label.endswith(f"{_WRAPPER}['micro_step']") and node:
             raise ValueError(
-                f"The old state holds {window.micro_step} gradients of an unfinished window, which "
-                "would be lost. Finish the window before you leave accumulate."
+                f"The old state holds {node} gradients of an unfinished window, which would be "
+                "lost. Finish the window before you leave accumulate or move it."
             )
+    lost = [label for label, node in left.items() if not _is_optional(label, node)]
+    if extra := [label for label in lost if not label.startswith(common)]:
+        raise ValueError(
+            f"The old state has the extra {extra[0]}, which would be lost. {_BUILD_ALIKE}"
+        )
+    warn_of_lost({label.rpartition(_OF)[2] for label in lost})

@@ -34,12 +34,12 @@ def _continued(
 
     run = theirs | own
     wanted = [*fresh.optimizers, *(read_optax(fresh.state, shared).keys() & weights)]
-    if same_leaves or (run and run.keys().isdisjoint(wanted)):
+    if same_leaves or (run and run.keys().isdisjoint(weights)):
         check_same_entries("The run", run, wanted, "Pass the parameters that it trained.")
     warn_of_lost(run.keys() - wanted)
     run = {name: run[name] for name in wanted if name in run}
     target = write_optax(fresh.filled(run), run, params, shared)
-    target = carry_over(state, target, run, None if same_leaves else params)
+    target = carry_over(state, target, run, params, same_leaves=same_leaves)
     return with_masters(target, params, read_masters(state, params))
 
 

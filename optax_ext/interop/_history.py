@@ -1,6 +1,7 @@
 """A run's state in no particular format, which every conversion passes through."""
 
 import dataclasses
+import warnings
 from collections.abc import Collection, Iterable
 
 import numpy as np
@@ -49,13 +50,19 @@ def check_shape(what: str, found: tuple[int, ...], expected: tuple[int, ...], re
         raise ValueError(f"{what} has shape {found}, but {expected} is needed. {remedy}")
 
 
-def check_one_count(run: Run, remedy: str) -> None:
-    """For an optimizer that corrects the bias of all leaves by one count."""
+def check_one_count(run: Run, leaves: Collection[Name], remedy: str) -> None:
+    """For an optimizer that corrects the bias of all these leaves by one count."""
     steps = max(history.steps for history in run.values())
     for name, history in run.items():
         # A leaf that has never had a gradient has no moments for the count to get wrong.
         if history.updates not in (0, steps):
             raise ValueError(f"{name} has had {history.updates} updates in {steps} steps. {remedy}")
+    if steps and (new := set(leaves) - run.keys()):
+        warnings.warn(
+            f"{min(new)} starts fresh under a count that is under way, so its first steps can be "
+            f"several times too large. {remedy}",
+            stacklevel=2,
+        )
 
 
 def check_continues(

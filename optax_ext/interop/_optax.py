@@ -13,6 +13,11 @@ from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves
 from optax_ext.interop._chains import entries, is_clock, is_optax, map_entries
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
 
+_ONE_COUNT = (
+    "An exact continuation is impossible: Optax has one count. "
+    "Use an optax_ext optimizer with per_leaf_count=True."
+)
+
 
 def _slots(node: PyTree) -> dict[str, PyTree]:
     return {field: tree for field, tree in node._asdict().items() if field != "count"}
@@ -31,6 +36,10 @@ def read_optax(state: PyTree, left_alone: Container[str] = ()) -> Run:
         count = int(node.count) if "count" in node._fields else position
         slots = {slot: float_leaves(tree) for slot, tree in _slots(node).items()}
         for name in set[Name]().union(*slots.values()):
+            if name in run:
+                raise ValueError(
+                    f"Two of Optax's optimizers keep moments for {name}. Convert each alone."
+                )
             moments = {slot: leaves[name] for slot, leaves in slots.items() if name in leaves}
             run[name] = History(moments, count, count, like_optax=True)
     return run
@@ -52,7 +61,7 @@ def write_optax(fresh: PyTree, run: Run, params: PyTree, left_alone: Container[s
                 for k, x in tree.by_name.items()
             )
         if mine and "count" in node._fields:
-            check_one_count(mine, "An exact continuation is impossible: Optax has one count.")
+            check_one_count(mine, float_leaves(node[-1]), _ONE_COUNT)
             fields["count"] = jnp.int32(max(history.steps for history in mine.values()))
         return node._replace(**fields)
 

@@ -1,7 +1,6 @@
 """Reads a run out of this library's states and writes one in, wherever they lie in a chain."""
 
 import functools
-import warnings
 
 import jax
 import jax.numpy as jnp
@@ -95,13 +94,8 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
     if not mine:
         return part.state
     if rule.corrects_bias and not options.per_leaf_count:
-        check_one_count(mine, "Pass per_leaf_count=True to continue this run.")
-        if new_leaves := float_leaves(part.params).keys() - mine.keys():
-            warnings.warn(
-                f"{min(new_leaves)} starts fresh under a count that is under way, so its first "
-                "steps can be several times too large. Pass per_leaf_count=True.",
-                stacklevel=2,
-            )
+        remedy = "Pass per_leaf_count=True to continue this run."
+        check_one_count(mine, float_leaves(part.params), remedy)
 
     def clock(history: History, count: int, fresh: Clock) -> Clock:
         known = {

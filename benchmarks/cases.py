@@ -53,7 +53,7 @@ def _random(shapes: trees.Shapes, dtype: str, seed: int) -> list[jax.Array]:
     return [jnp.copy(leaves[shape]) for shape in shapes]
 
 
-def _arrays(shapes: trees.Shapes, dtype: str) -> tuple[list[jax.Array], list[jax.Array]]:
+def random_arrays(shapes: trees.Shapes, dtype: str) -> tuple[list[jax.Array], list[jax.Array]]:
     """Parameters and gradients."""
     return _random(shapes, dtype, 0), _random(shapes, dtype, 1)
 
@@ -72,7 +72,7 @@ def _same_storage(shapes: trees.Shapes, dtype: str, rule: str, *, every_route: b
     factory, theirs, torch_name, torch_options = RULES[rule]
     storage = TORCH_STORAGE if dtype == "bfloat16" else {}
     ours = factory(RATE, **storage)
-    arrays = _arrays(shapes, dtype)
+    arrays = random_arrays(shapes, dtype)
     builders = {
         "optax": lambda: _contender(update_and_apply, theirs(RATE), *arrays),
         "optax_ext": lambda: _contender(optax_ext.step, ours, *arrays),
@@ -90,7 +90,7 @@ def _same_storage(shapes: trees.Shapes, dtype: str, rule: str, *, every_route: b
 
 
 def _master(shapes: trees.Shapes) -> Contenders:
-    arrays = _arrays(shapes, "bfloat16")
+    arrays = random_arrays(shapes, "bfloat16")
     return {
         "optax": JaxContender(*with_float32_copy(optax.adamw(RATE)), *arrays),
         "optax_ext": _contender(optax_ext.step, optax_ext.adamw(RATE), *arrays),
@@ -99,7 +99,7 @@ def _master(shapes: trees.Shapes) -> Contenders:
 
 
 def _guarded(shapes: trees.Shapes) -> Contenders:
-    arrays = _arrays(shapes, "float32")
+    arrays = random_arrays(shapes, "float32")
     clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
     ours = functools.partial(optax_ext.adamw, RATE, clip_norm=1.0, skip_nonfinite=True)
     contenders: Contenders = {
@@ -116,13 +116,13 @@ def _guarded(shapes: trees.Shapes) -> Contenders:
 def _compact(shapes: trees.Shapes, storage: dict[str, Any]) -> Contenders:
     ours = optax_ext.adamw(RATE, **storage)
     return {
-        "optax": _contender(update_and_apply, optax.adamw(RATE), *_arrays(shapes, "float32")),
-        "optax_ext": _contender(optax_ext.step, ours, *_arrays(shapes, "bfloat16")),
+        "optax": _contender(update_and_apply, optax.adamw(RATE), *random_arrays(shapes, "float32")),
+        "optax_ext": _contender(optax_ext.step, ours, *random_arrays(shapes, "bfloat16")),
     }
 
 
 def _fused(shapes: trees.Shapes, tx: Any, *, beside_own: bool = False) -> Contenders:
-    arrays = _arrays(shapes, "float32")
+    arrays = random_arrays(shapes, "float32")
     contenders = {
         "optax": _contender(update_and_apply, tx, *arrays),
         "optax_ext": _contender(optax_ext.step, optax_ext.fuse(tx), *arrays),
@@ -133,7 +133,7 @@ def _fused(shapes: trees.Shapes, tx: Any, *, beside_own: bool = False) -> Conten
 
 
 def _window(shapes: trees.Shapes, every: int) -> Contenders:
-    arrays = _arrays(shapes, "float32")
+    arrays = random_arrays(shapes, "float32")
     theirs = optax.MultiSteps(optax.adamw(RATE), every)
     ours = optax_ext.accumulate(optax_ext.adamw(RATE), every)
     contenders = {
@@ -163,7 +163,7 @@ def _lazy_rows() -> Contenders:
 
 def _without_dispatch(shapes: trees.Shapes) -> Contenders:
     """Many steps in each call, so that the host's work on thousands of arguments does not count."""
-    arrays = _arrays(shapes, "float32")
+    arrays = random_arrays(shapes, "float32")
 
     def contender(step: Any, tx: Any) -> JaxContender:
         def many(tx: Any, grads: Any, state: Any, params: Any) -> Any:

@@ -14,6 +14,8 @@ _GPT2_BLOCK: Shapes = [
 _LLAMA_BLOCK: Shapes = [*[(2048, 2048), (2048, 512), (2048, 8192), (2048,)] * 2, (8192, 2048)]
 
 GPT2: Shapes = [(50257, 768), (1024, 768), *_GPT2_BLOCK * 12, (768,), (768,)]
+GPT2_THREE_BLOCKS: Shapes = _GPT2_BLOCK * 3
+"""Small enough for L-BFGS, which keeps 20 copies of the parameters."""
 LLAMA_1B: Shapes = [(128256, 2048), *_LLAMA_BLOCK * 16, (2048,)]
 SMALL_LEAVES: Shapes = [(64, 64), (64,)] * 500
 LARGE_LEAF: Shapes = [(16384, 4096)]

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import cases, speed, trees
+from benchmarks import cases, every_optimizer, speed, trees
 from tests.helpers import assert_close
 
 
@@ -48,6 +48,12 @@ def test_the_contenders_of_a_case_take_the_same_steps(build):
     assert not np.allclose(expected[0], start[0], atol=1e-3)
     for contender in contenders.values():
         assert_close(contender.params, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["lookahead", "dpsgd", "prodigy"])
+def test_optimizers_with_unusual_arguments_are_measured_fused_and_plain(name, monkeypatch):
+    monkeypatch.setattr(every_optimizer, "ROUNDS", 1)
+    assert every_optimizer.measure(name, [(64, 64)])["peak_memory"] == pytest.approx(1, abs=0.3)
 
 
 def test_a_ratio_is_the_contenders_time_over_its_peers(monkeypatch):

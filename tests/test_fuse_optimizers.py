@@ -1,14 +1,16 @@
 """Every optimizer of Optax gives the same run when it is fused."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import optax
 import pytest
 
 import optax_ext
-from benchmarks.compiled import abstract, kernels, lower
+from benchmarks.compiled import abstract, kernels, lower, peak_bytes, update_and_apply
+from benchmarks.optax_factories import FACTORIES, build, extra_arguments, fitted
 from tests.helpers import EACH_CHIP, advance, assert_close, random_tree
-from tests.optax_factories import FACTORIES, build, extra_arguments
 
 SHAPES = {"w": (8, 136), "b": (136,)}
 # No optimizer is left out. These take a kernel for every leaf; the others have a power, a root, a
@@ -29,10 +31,7 @@ def stepper(name, tx, route):
 def run(name, step, tx, dtype):
     """Three steps, from weights and on gradients that bfloat16 holds exactly."""
     params, *grads = (optax.tree.cast(random_tree(SHAPES, "bfloat16", i), dtype) for i in range(4))
-    if name == "lookahead":
-        params = optax.LookaheadParams.init_synced(params)
-    if name in ("dpsgd", "differentially_private_aggregate"):
-        grads = jax.tree.map(lambda x: jnp.stack([x, x * 2]), grads)
+    params, grads = fitted(name, params, grads)
     state = tx.init(params)
     for each in grads:
         params, state = step(each, state, params)
@@ -68,6 +67,16 @@ def test_these_take_a_kernel(name):
     } or jax.default_backend() == "tpu"
     program = stepper(name, tx, "step").lower(params, tx.init(params), params).as_text()
     assert any(call in program for call in ("@pallas_kernels", "mosaic_gpu", "tpu_custom_call"))
+
+
+@pytest.mark.parametrize("name", ["dadapt_adamw", "lamb", "momo", "novograd", "prodigy"])
+def test_state_that_xla_needs_for_itself_is_not_held_twice(name):
+    params, tx = abstract([(512, 512)] * 8, "float32", "cpu"), build(name)
+    plain, fused = (
+        peak_bytes(lower(functools.partial(step, value=9.0), tx, params).compile())
+        for step, tx in ((update_and_apply, tx), (optax_ext.step, optax_ext.fuse(tx)))
+    )
+    assert fused <= 1.01 * plain
 
 
 # Between them, these hold every operation of a program that Optax's optimizers use.

@@ -106,7 +106,7 @@ def _entries(graph: Graph, inner: PyTree) -> Entries:
 
 
 def _cut(
-    graph: Graph, inputs: Inputs, origins: Mapping[int, Origin], entries: Entries
+    graph: Graph, inputs: Inputs, origins: Mapping[int, Origin], entries: Entries, *, may_skip: bool
 ) -> list[FusedLeaf]:
     """Cuts out each leaf's tail, and has XLA compute all that lies in none."""
     (grad_nodes, _, param_nodes), (updates, new_state, rates) = graph.inputs, graph.outputs
@@ -127,7 +127,14 @@ def _cut(
         fused.append(
             FusedLeaf(i, inputs.weights[i], param_nodes.get(i), grad, node, update, owned[i])
         )
-    graph.compute([*loose, *rates, *(node for leaf in fused for node in leaf.tail.needs)])
+
+    def wanted() -> list[Node]:
+        return [*loose, *rates, *(node for leaf in fused for node in leaf.needs)]
+
+    if not may_skip:  # A skip keeps the old state, so the new one cannot take its place early.
+        computed = graph.on_the_way_to(wanted())
+        fused = [leaf.without(computed) for leaf in fused]
+    graph.compute(wanted())
     return fused
 
 
@@ -189,7 +196,7 @@ def update(
         origins, step, norm = _guarded(inputs, guards, request)
         graph = _trace(settings, inputs, state.inner_state, step, extra, measures=listener.measures)
         entries = _entries(graph, state.inner_state)
-        fused = _cut(graph, inputs, origins, entries)
+        fused = _cut(graph, inputs, origins, entries, may_skip=step.enabled is not None)
         work = [leaf.job(writes_param=writes, stochastic=storage.stochastic) for leaf in fused]
         results = leaves.run(fused, work, step, seed, count, request)
 

@@ -75,14 +75,22 @@ class Graph:
             nodes.update(zip(equation.outvars, outputs, strict=False))
         return list(map(read, jaxpr.outvars))
 
-    def compute(self, wanted: Iterable[Node]) -> None:
-        """Gives these nodes their `value`. Nothing else is computed, unless it has an effect."""
+    def _steps_for(self, wanted: Iterable[Node]) -> list[tuple[JaxprEqn, Sequence[Node]]]:
+        """The equations that these nodes need or that have an effect, with their results."""
         live, needed = set(wanted), []
         for outputs in reversed(self._steps):
             if outputs[0].equation and (outputs[0].equation.effects or live.intersection(outputs)):
                 live.update(outputs[0].inputs)
                 needed.append((outputs[0].equation, outputs))
-        for equation, outputs in reversed(needed):
+        return needed[::-1]
+
+    def on_the_way_to(self, wanted: Iterable[Node]) -> set[Node]:
+        """The nodes that `compute` would give a value."""
+        return {node for _, outputs in self._steps_for(wanted) for node in outputs}
+
+    def compute(self, wanted: Iterable[Node]) -> None:
+        """Gives these nodes their `value`."""
+        for equation, outputs in self._steps_for(wanted):
             if outputs[0].value is not None:
                 continue
             primitive, inputs = equation.primitive, [x.value for x in outputs[0].inputs]

@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Container, Sequence
 from typing import NamedTuple
 
 import jax
@@ -51,15 +51,31 @@ class FusedLeaf:
     grad_node: Node | None
     update: Node
     entries: Sequence[Entry]
+    left_to_xla: Collection[Node] = ()
+    """The new values of the entries that the body does not write."""
 
     def __post_init__(self) -> None:
         self.shape, dtype = self.weight.home.shape, self.weight.format.working_dtype
-        self.named = {f"state{number}": entry for number, entry in enumerate(self.entries)}
+        kept = (entry for entry in self.entries if entry.new not in self.left_to_xla)
+        self.named = {f"state{number}": entry for number, entry in enumerate(kept)}
         own = {entry.old: name for name, entry in self.named.items()}
         for node, name in (self.grad_node, GRAD), (self.param_node, PARAM):
             own |= {node: name} if node and node.aval.shape == self.shape else {}
         self.changed = {name: x.new for name, x in self.named.items() if x.new is not x.old}
-        self.tail = Tail(self.changed | {UPDATE: self.update}, own, self.shape, dtype)
+        roots = self.changed | {UPDATE: self.update}
+        self.tail = Tail(roots, own, self.left_to_xla, self.shape, dtype)
+
+    def without(self, computed: Container[Node]) -> "FusedLeaf":
+        """Leaves to XLA the entries that it computes in any case, and can write as they are.
+
+        It would otherwise hold them twice: once for itself, and once as the body's results.
+        """
+        nodes = [x.new for x in self.entries if x.new in computed and not x.is_narrowed]
+        return dataclasses.replace(self, left_to_xla=nodes) if nodes else self
+
+    @property
+    def needs(self) -> list[Node]:
+        return [*self.tail.needs, *self.left_to_xla]
 
     @property
     def state_bytes(self) -> int:

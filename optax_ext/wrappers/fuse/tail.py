@@ -1,10 +1,10 @@
 """Cuts the elementwise end of one leaf's update out of the graph.
 
-What the rest of the graph needs too, such as a moment whose norm is taken, is computed twice.
-That is cheaper than storing it.
+What the rest of the graph needs too, such as a direction whose norm is taken, is computed twice.
+That is cheaper than storing it, unless it is part of the state and so is stored in any case.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 import numpy as np
 
@@ -23,11 +23,13 @@ class Tail:
         self,
         roots: Mapping[str, Node],
         own: Mapping[Node, str],
+        stored: Container[Node],
         shape: tuple[int, ...],
         dtype: np.dtype,
     ) -> None:
-        """`own` names the inputs that the body decodes itself. Arithmetic is in `dtype`."""
-        self._own, self._shape, self._dtype = own, shape, dtype
+        """`own` names the inputs that the body decodes itself, and XLA writes out the `stored`
+        nodes in any case. Arithmetic is in `dtype`."""
+        self._own, self._stored, self._shape, self._dtype = own, stored, shape, dtype
         self._names, self._instructions = dict[Node, str](), list[Instruction]()
         self._uniform = set[str]()
         self.arrays, self.scalars, self.reads = dict[str, Node](), dict[str, Node](), set[str]()
@@ -45,7 +47,8 @@ class Tail:
     @property
     def splits_a_fusion(self) -> bool:
         """Whether XLA would have to store an array for the program that it otherwise would not."""
-        return any(node.operation not in _STORES_ITS_RESULT for node in self.arrays.values())
+        fresh = (node for node in self.arrays.values() if node not in self._stored)
+        return any(node.operation not in _STORES_ITS_RESULT for node in fresh)
 
     def describe(self) -> str:
         rest = sorted({node.operation or "a stored array" for node in self.arrays.values()})
@@ -62,6 +65,7 @@ class Tail:
         if (
             not node.equation
             or not node.inputs
+            or node in self._stored
             or node.aval.shape != self._shape
             or node.aval.size <= 1
         ):

@@ -2,13 +2,14 @@
 
 import inspect
 import re
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 
-def _is_optimizer(name, member):
+def _is_optimizer(name: str, member: Any) -> bool:
     function = getattr(member, "func", member)
     if (
         not inspect.isfunction(function)
@@ -44,17 +45,28 @@ ARGUMENTS = {
 }
 
 
-def build(name):
+def build(name: str) -> optax.GradientTransformation:
     parameters = inspect.signature(FACTORIES[name]).parameters
     needed = {k for k, x in parameters.items() if x.default is x.empty or x.default is None}
     return FACTORIES[name](**{k: x for k, x in ARGUMENTS.items() if k in needed})
 
 
-def _loss(params):
+def _loss(params: Any) -> Any:
     return sum(jnp.sum(x.astype("float32") ** 2) for x in jax.tree.leaves(params))
 
 
-def extra_arguments(name, grads):
+def fitted(name: str, params: Any, grads: Any) -> tuple[Any, Any]:
+    """The parameters and gradients in the form that this optimizer wants."""
+    if name in ("dpsgd", "differentially_private_aggregate"):
+        return params, jax.tree.map(lambda x: jnp.stack([x, x * 2]), grads)
+    return optax.LookaheadParams.init_synced(params) if name == "lookahead" else params, grads
+
+
+def extra_arguments(name: str, grads: Any) -> dict[str, Any]:
     if name == "lbfgs":
-        return dict(value=jnp.float32(9), grad=optax.tree.cast(grads, "float32"), value_fn=_loss)
-    return {} if name in ("sam", "lookahead") else dict(value=jnp.float32(9), obj_fn=_loss)
+        return {
+            "value": jnp.float32(9),
+            "grad": optax.tree.cast(grads, "float32"),
+            "value_fn": _loss,
+        }
+    return {} if name in ("sam", "lookahead") else {"value": jnp.float32(9), "obj_fn": _loss}

@@ -46,8 +46,16 @@ def test_freezing_warns_of_the_state_that_it_drops(how):
     assert_identical(optax.tree.get(state, "mu")["head"], before.mu["head"])
 
 
-def test_a_fused_optimizer_can_train_more_or_fewer_leaves():
-    old, new = fuse(FREEZES["masked"](optax.lion(0.1))[0]), fuse(optax.lion(0.1))
+@pytest.mark.parametrize(
+    "old",
+    [
+        fuse(FREEZES["masked"](optax.lion(0.1))[0]),
+        fuse(FREEZES["partition"](optax.lion(0.1))[0]),
+        FREEZES["partition"](fuse(optax.lion(0.1)))[0],
+    ],
+)
+def test_a_fused_optimizer_can_train_more_or_fewer_leaves(old):
+    new = fuse(optax.lion(0.1))
     _, before = train(old, ONES, [ONES])
     state = convert(before, old, new, ONES)
     assert_close(optax.tree.get(state, "mu"), {"head": jnp.full(2, 0.01), "body": jnp.zeros(2)})
@@ -102,10 +110,12 @@ def test_two_sets_of_optaxs_moments_for_one_leaf_are_refused():
         convert(before, tx, tx, ONES)
 
 
-def test_an_unfinished_window_is_not_lost_to_an_accumulator_elsewhere_in_the_chain():
-    old = accumulate(adam(0.1), 2)
+def test_an_unfinished_window_follows_its_accumulator_or_is_refused():
+    tx = accumulate(adam(0.1), 2)
+    (_, before), (moved, _) = train(tx, HEAD, [HEAD]), FREEZES["partition"](tx)
+    assert optax.tree.get(convert(before, tx, moved, ONES), "micro_step") == 1
     with pytest.raises(ValueError, match="unfinished window"):
-        convert(train(old, ONES, [ONES])[1], old, *FREEZES["partition"](old))
+        convert(before, tx, optax.partition({0: tx, 1: tx}, dict(head=1, body=0)), ONES)
 
 
 def test_parameters_that_share_no_leaf_with_the_run_are_refused():

@@ -1,8 +1,9 @@
 """Carries over the state of the other transformations in a chain."""
 
 import collections
+import re
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +20,8 @@ _WRAPPER = "(wrapper)"
 _OF = " of "
 _BUILD_ALIKE = "Build both chains alike."
 _NO_PARAMETERS = Tree.of({})
+
+Entries = dict[str, list[PyTree]]
 
 
 def is_optax(node: PyTree) -> bool:
@@ -71,7 +74,7 @@ def map_entries(
     return jax.tree.map_with_path(visit, state, is_leaf=lambda x: is_whole(x) or is_variable(x))
 
 
-def entries(state: PyTree, params: Tree = _NO_PARAMETERS) -> dict[str, list[PyTree]]:
+def entries(state: PyTree, params: Tree = _NO_PARAMETERS) -> Entries:
     found = collections.defaultdict(list)
     map_entries(lambda label, node: found[label].append(unwrapped(node)), state, params)
     return found
@@ -96,9 +99,26 @@ def _is_optional(label: str, node: PyTree) -> bool:
     )
 
 
-def _fields(labels: Iterable[str]) -> tuple[str, ...]:
-    """The labels of the trees that have an entry for each parameter."""
-    return tuple({label.partition(_OF)[0] for label in labels if _OF in label})
+def _ungrouped(label: str) -> str:
+    """The label without its groups of `optax.partition`."""
+    return re.sub(r"\.inner_states\[.*?\]", "", label)
+
+
+def _regroup(offered: Entries, wanted: Entries) -> None:
+    """Relabels the entries that have moved into, out of or between groups, where that is clear."""
+    moves = collections.defaultdict[str, tuple[list[str], list[str]]](lambda: ([], []))
+    for label in offered.keys() ^ wanted.keys():
+        moves[_ungrouped(label)][label in wanted].append(label)
+    for old, new in moves.values():
+        if len(old) == len(new) == 1:
+            offered[new[0]] = offered.pop(old[0])
+
+
+def _common_fields(offered: Entries, wanted: Entries) -> tuple[str, ...]:
+    """The trees of an entry for each parameter that both states have, whatever leaves they hold."""
+    fields = {_ungrouped(label).partition(_OF)[0] for label in wanted if _OF in label}
+    labels = list(map(_ungrouped, offered))
+    return tuple(field for field in fields if any(x.startswith(field) for x in labels))
 
 
 def carry_over(
@@ -107,9 +127,8 @@ def carry_over(
     """`target`, with what `source` holds beside the run. With no source, schedules move."""
     steps, tree = max((x.steps for x in run.values()), default=0), Tree.of(unwrapped(params))
     offered, wanted = entries(source, tree), entries(target, tree)
-    # Trees that both states have, in which either may lack some leaves.
-    held = () if same_leaves else _fields(wanted)
-    common = tuple(field for field in held if any(x.startswith(field) for x in offered))
+    _regroup(offered, wanted)
+    common = () if same_leaves else _common_fields(offered, wanted)
     # fuse keeps the moments of 16-bit weights wider than plain Optax does.
     casts = bool(find(lambda node: isinstance(node, FuseState), (source, target)))
 
@@ -123,7 +142,8 @@ def carry_over(
             return jax.tree.unflatten(
                 structure, [copied(label, *x) for x in zip(old, new, strict=True)]
             )
-        if not (source is None or _is_optional(label, node) or label.startswith(common)):
+        is_of_new_leaf = _ungrouped(label).startswith(common)
+        if not (source is None or _is_optional(label, node) or is_of_new_leaf):
             raise ValueError(
                 f"The old state lacks {label}, which the new chain needs. {_BUILD_ALIKE}"
             )
@@ -144,7 +164,7 @@ def _report_left_over(left: Mapping[str, PyTree], common: tuple[str, ...]) -> No
                 "lost. Finish the window before you leave accumulate or move it."
             )
     lost = [label for label, node in left.items() if not _is_optional(label, node)]
-    if extra := [label for label in lost if not label.startswith(common)]:
+    if extra := [label for label in lost if not _ungrouped(label).startswith(common)]:
         raise ValueError(
             f"The old state has the extra {extra[0]}, which would be lost. {_BUILD_ALIKE}"
         )

@@ -114,3 +114,13 @@ def test_weights_that_do_not_fit_are_named(weights, message):
 def test_another_optimizers_state_is_refused(other):
     with pytest.raises(ValueError, match="does not belong"):
         get_masters(adam(0.1), other.init(PARAMS), PARAMS)
+
+
+def test_masters_of_rearranged_parameters_are_refused_unless_fuse_keeps_them():
+    params, exact = {"w": PARAMS["w"]}, {"w": EXACT["w"]}
+    tx = optax.flatten(adam(0.1))
+    with pytest.raises(ValueError, match=r"rearranges.*fuse"):
+        get_masters(tx, tx.init(params), params)
+    tx = fuse(tx)
+    params, state = set_masters(tx, tx.init(params), params, exact)
+    assert_identical(get_masters(tx, state, params), exact)

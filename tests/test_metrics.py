@@ -143,3 +143,11 @@ def test_the_flax_classes_offer_them():
     state = optax_ext.flax.TrainState.create(apply_fn=None, params=PARAMS, tx=adam(0.1))
     state, metrics = state.apply_gradients_with_metrics(grads=GRADS, grad_scale=2.0)
     assert_close((metrics, state.params["a"][0], state.step), (expected, 0.9, 1))
+
+
+@pytest.mark.parametrize("order", ["ab", "ba"])
+def test_an_injected_rate_of_optaxs_takes_its_place_beside_ours(order):
+    optimizers = dict(a=optax.inject_hyperparams(optax.sgd)(0.5), b=adam(0.25))
+    tx = optax.partition({k: optimizers[k] for k in order}, dict(a="a", b="b"))
+    *_, metrics = step_with_metrics(tx, GRADS, tx.init(PARAMS), PARAMS)
+    assert metrics["learning_rate"] == tuple(dict(a=0.5, b=0.25)[k] for k in order)

@@ -102,6 +102,11 @@ def _check_belongs(tx: optax.GradientTransformation, state: PyTree, params: Tree
                 f"{found.get(name, 'missing')}, but should be {expected.get(name, 'missing')}. "
                 "Pass the ones that it was made with, or convert it with optax_ext.interop.convert."
             )
+    if stored_masters(state).keys() - {*params.names}:
+        raise ValueError(
+            "A wrapper in tx, such as optax.flatten, rearranges the parameters, so its master "
+            "weights cannot be matched to them. Wrap the whole chain in optax_ext.fuse."
+        )
 
 
 def get_masters(tx: optax.GradientTransformation, state: PyTree, params: PyTree) -> PyTree:

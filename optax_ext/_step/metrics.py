@@ -1,7 +1,7 @@
 """The numbers that a training loop logs, taken from the work that a step does anyway."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -57,6 +57,21 @@ def gradient_norm(application: Application, calls: Sequence[Call]) -> jax.Array:
     return functools.reduce(jnp.hypot, norms)
 
 
+def _injected_rates(state: PyTree, *, ours_are_known: bool) -> Iterator[jax.Array | None]:
+    """In the chain's order, each rate of `optax.inject_hyperparams`, and None for one of ours.
+
+    `jax.tree` would sort the groups of `optax.partition`, which run in the order of their dict.
+    """
+    rate = getattr(state, "hyperparams", {}).get("learning_rate")
+    if ours_are_known and (is_own(state) or is_window(state)):
+        yield None
+    elif is_array(rate) and not (ours_are_known and find(is_own, state)):
+        yield rate
+    elif isinstance(state, tuple | dict):
+        for child in state.values() if isinstance(state, dict) else state:
+            yield from _injected_rates(child, ours_are_known=ours_are_known)
+
+
 def rates_used(old: PyTree, new: PyTree, calls: Sequence[Call]) -> tuple[jax.Array, ...]:
     """The learning rates that can be known, in the order of the calls."""
     leaves = [tuple(move.path for move in call.moves) for call in calls]
@@ -70,8 +85,10 @@ def rates_used(old: PyTree, new: PyTree, calls: Sequence[Call]) -> tuple[jax.Arr
             rates += call.rates
         elif call.schedule and len(states) == 1:
             rates.append(call.schedule(states[0].count))
-    injected = (x for _, x in optax.tree.get_all_with_path(new, "learning_rate") if is_array(x))
-    return tuple(jnp.asarray(rate, jnp.result_type(rate, "float32")) for rate in rates or injected)
+    for position, rate in enumerate(_injected_rates(new, ours_are_known=bool(rates))):
+        if rate is not None:
+            rates.insert(position, rate)
+    return tuple(jnp.asarray(rate, jnp.result_type(rate, "float32")) for rate in rates)
 
 
 def _any(flags: Sequence[jax.Array]) -> jax.Array:

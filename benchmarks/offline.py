@@ -3,9 +3,11 @@
 Run it from the repository's root: python -m benchmarks.offline
 """
 
+import collections
 import importlib.util
 import json
 import os
+import statistics
 import time
 from typing import Any
 
@@ -28,7 +30,7 @@ from benchmarks.machine import RESULTS, describe
 from benchmarks.models import MODELS
 from benchmarks.storage import COMPACT
 
-RATE = 1e-3
+RATE, ROUNDS = 1e-3, 3
 
 
 def clipped(tx: Any) -> Any:
@@ -37,13 +39,15 @@ def clipped(tx: Any) -> Any:
 
 def _alone(theirs: Any, ours: Any, params: Any, *, donate: bool) -> dict[str, dict[str, float]]:
     results: dict[str, dict[str, float]] = {}
+    times = collections.defaultdict(list)
     contenders = {"optax": (update_and_apply, theirs), "optax_ext": (optax_ext.step, ours)}
-    for who, (step, tx) in contenders.items():
+    for who, (step, tx) in [*contenders.items()] * ROUNDS:
         jax.clear_caches()
         start = time.perf_counter()
         compiled = lower(step, tx, params, donate=donate).compile()
+        times[who].append(time.perf_counter() - start)
         results[who] = {
-            "seconds": round(time.perf_counter() - start, 2),
+            "seconds": round(statistics.median(times[who]), 2),
             "launches": len(launches(compiled)),
             "temporary_bytes_per_parameter": round(
                 temporary_bytes_per_parameter(compiled, params), 3

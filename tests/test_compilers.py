@@ -178,9 +178,9 @@ for options in {}, dict(master_weights="int8", state_dtype="int8", clip_norm=1.0
 @pytest.mark.parametrize(
     ("shapes", "options", "most"),
     [
-        (trees.GPT2, {}, 12),
-        (trees.GPT2, dict(clip_norm=1.0, skip_nonfinite=True), 24),
-        (trees.SMALL_LEAVES, {}, 40),
+        (trees.GPT2, {}, 8),
+        (trees.GPT2, dict(clip_norm=1.0, skip_nonfinite=True), 18),
+        (trees.SMALL_LEAVES, {}, 34),
     ],
     ids=["GPT-2", "GPT-2 guarded", "1000 leaves"],
 )

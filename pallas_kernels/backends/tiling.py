@@ -63,17 +63,9 @@ def launches(tasks: Sequence[Task], most: Callable[[Task], int]) -> list[list[in
 
 def _deal(alike: Sequence[list[int]], limit: int) -> list[list[int]]:
     """Deals equal shares of each list into groups, which can then share one compiled kernel."""
-
-    def leftovers(count: int) -> list[int]:
-        return [position for each in alike for position in each[len(each) // count * count :]]
-
-    def cost(count: int) -> int:
-        """Compiling takes time for each array of each distinct kernel, and running for a launch."""
-        return sum(len(each) // count for each in alike) + len(leftovers(count)) + count
-
-    fewest = -(-sum(map(len, alike)) // limit)
-    count = min(range(fewest, fewest * 3 // 2 + 1), key=cost)
-    dealt, rest = [each[: len(each) // count * count] for each in alike], leftovers(count)
+    count = -(-sum(map(len, alike)) // limit)
+    dealt = [each[: len(each) // count * count] for each in alike]
+    rest = [position for each in alike for position in each[len(each) // count * count :]]
     if len(rest) > limit:  # Too few are alike for this to be worth further launches.
         dealt, rest = [], [position for each in alike for position in each]
     groups = [[position for each in dealt for position in each[i::count]] for i in range(count)]

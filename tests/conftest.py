@@ -1,5 +1,6 @@
 """Runs the suite on the machine's accelerator if it has one, and else on 8 CPU devices."""
 
+import gc
 import importlib.util
 import os
 from pathlib import Path
@@ -29,6 +30,7 @@ BEYOND = {
     "tpu": {"complex64", "complex128", "float64", "float16"},
 }
 
+gc.set_threshold(200_000)  # Tracing makes so many objects that collecting took 15% of the time.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
 

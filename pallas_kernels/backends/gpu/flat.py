@@ -19,7 +19,7 @@ from pallas_kernels.backends import tiling
 from pallas_kernels.backends.gpu import memory
 from pallas_kernels.backends.gpu.memory import THREADS
 from pallas_kernels.backends.scalar_table import ScalarTable
-from pallas_kernels.task import BLOCK, Arrays, Task, Tile, row_major_strides
+from pallas_kernels.task import BLOCK, Arrays, Source, Task, Tile, row_major_strides
 
 T = TypeVar("T")
 
@@ -27,6 +27,7 @@ _LOAD_BYTES = 16
 _LOADS_PER_THREAD = 2
 _LOADS_PER_THREAD_IN_A_SUM = 8  # A sum has one operand, so it needs more loads in flight.
 _MOST_TASKS = 40
+_MOST_TASKS_AFTER_BACKWARD_PASS = 25  # Each gradient stays in memory until its launch has all.
 _MOST_POINTERS = 500  # CUDA gives a kernel 4096 bytes of arguments.
 
 
@@ -222,9 +223,11 @@ def _add_up(tasks: list[Task], sums: Arrays, first: jax.Array, *, interpret: boo
 
 def launches(tasks: Sequence[Task]) -> list[list[int]]:
     """The positions of the tasks that share each launch."""
+    are_arguments = all(task.source == Source.ARGUMENT for task in tasks)
+    most = _MOST_TASKS if are_arguments else _MOST_TASKS_AFTER_BACKWARD_PASS
     # An array that is updated in place is both an argument and a result.
     return tiling.launches(
-        tasks, lambda task: min(_MOST_TASKS, _MOST_POINTERS // (2 * len(task.operands) + 1))
+        tasks, lambda task: min(most, _MOST_POINTERS // (2 * len(task.operands) + 1))
     )
 
 

@@ -79,6 +79,15 @@ def test_state_that_xla_needs_for_itself_is_not_held_twice(name):
     assert fused <= 1.01 * plain
 
 
+def test_parameters_that_read_each_other_are_not_copied():
+    grads, tx = abstract([(512, 512)] * 8, "float32", "cpu"), build("lookahead")
+    plain, fused = (
+        peak_bytes(lower(step, tx, optax.LookaheadParams(grads, grads), grads).compile())
+        for step, tx in ((update_and_apply, tx), (optax_ext.step, optax_ext.fuse(tx)))
+    )
+    assert fused <= 1.01 * plain
+
+
 # Between them, these hold every operation of a program that Optax's optimizers use.
 VARIED = ["adagrad", "adamax", "adan", "adopt", "cocob", "lion", "radam", "rprop", "yogi"]
 

@@ -197,7 +197,10 @@ def update(
         graph = _trace(settings, inputs, state.inner_state, step, extra, measures=listener.measures)
         entries = _entries(graph, state.inner_state)
         fused = _cut(graph, inputs, origins, entries, may_skip=step.enabled is not None)
-        work = [leaf.job(writes_param=writes, stochastic=storage.stochastic) for leaf in fused]
+        nodes = set(graph.inputs[2].values())
+        work = [
+            leaf.job(nodes, writes_param=writes, stochastic=storage.stochastic) for leaf in fused
+        ]
         results = leaves.run(fused, work, step, seed, count, request)
 
     def described() -> list[Work]:

@@ -82,8 +82,8 @@ class FusedLeaf:
         masters = [x for name, x in self.weight.stored.items() if name == MASTER]
         return sum(x.nbytes for x in (*masters, *(entry.stored for entry in self.entries)))
 
-    def job(self, *, writes_param: bool, stochastic: bool) -> Job:
-        """The nodes that the tail needs must have their values by now."""
+    def job(self, params: Collection[Node], *, writes_param: bool, stochastic: bool) -> Job:
+        """`params` are those of all leaves. The nodes that the tail needs must have values."""
         tail, weight = self.tail, self.weight
         entries = {k: x for k, x in self.named.items() if k in tail.reads or k in self.changed}
         narrowed = tuple(name for name, entry in entries.items() if entry.is_narrowed)
@@ -92,6 +92,8 @@ class FusedLeaf:
         update_dtype = None if writes_param else weight.update_dtype
         arrays = weight.stored | {name: entry.stored for name, entry in entries.items()}
         arrays |= {k: jnp.broadcast_to(node.value, self.shape) for k, node in tail.arrays.items()}
+        # XLA would copy another leaf's parameter, to save it from the kernel that overwrites it.
+        reads_another = any(node in params for node in tail.arrays.values())
         return Job(
             arrays,
             None if grad_dtype is None else self.grad.array,
@@ -101,7 +103,7 @@ class FusedLeaf:
             (*self.changed, *weight.stored.keys() & {MASTER}, PARAM if writes_param else UPDATE),
             noisy,
             source=self.grad.source,
-            fusible=tail.splits_a_fusion,
+            fusible=tail.splits_a_fusion or reads_another,
         )
 
 

@@ -40,9 +40,6 @@ FUSED: dict[str, Any] = {
         optax.add_decayed_weights(1e-4),
         optax.scale_by_schedule(optax.cosine_decay_schedule(-RATE, 10_000)),
     ),
-    "sgd": optax.sgd(RATE),
-    "lamb": optax.lamb(RATE),
-    "adafactor": optax.adafactor(RATE),
 }
 Contenders = dict[str, Any]
 

@@ -13,6 +13,7 @@ import optax_ext
 from benchmarks import trees
 from benchmarks.compiled import update_and_apply
 from benchmarks.contenders import JaxContender, TorchContender, torch_is_usable, with_float32_copy
+from benchmarks.optax_factories import adam_chain, clipped
 from benchmarks.storage import COMPACT, TORCH_STORAGE
 from examples import train_lm
 
@@ -34,12 +35,7 @@ FUSED: dict[str, Any] = {
     "lion": optax.lion(RATE),
     "adamw": optax.adamw(RATE),
     "ademamix": optax.contrib.ademamix(RATE),
-    "a clipped chain": optax.chain(
-        optax.clip_by_global_norm(1.0),
-        optax.scale_by_adam(),
-        optax.add_decayed_weights(1e-4),
-        optax.scale_by_schedule(optax.cosine_decay_schedule(-RATE, 10_000)),
-    ),
+    "a clipped chain": clipped(adam_chain(RATE)),
 }
 Contenders = dict[str, Any]
 
@@ -97,10 +93,10 @@ def _master(shapes: trees.Shapes) -> Contenders:
 
 def _guarded(shapes: trees.Shapes) -> Contenders:
     arrays = random_arrays(shapes, "float32")
-    clipped = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(RATE))
+    theirs = optax.apply_if_finite(clipped(optax.adamw(RATE)), 10)
     ours = functools.partial(optax_ext.adamw, RATE, clip_norm=1.0, skip_nonfinite=True)
     contenders: Contenders = {
-        "optax": _contender(update_and_apply, optax.apply_if_finite(clipped, 10), *arrays),
+        "optax": _contender(update_and_apply, theirs, *arrays),
         "optax_ext": _contender(optax_ext.step, ours(), *arrays),
         "optax_ext xla": _contender(optax_ext.step, ours(backend="xla"), *arrays),
     }
@@ -186,9 +182,7 @@ def _training_step() -> Contenders:
         def whole(tx: Any, batch: jax.Array, state: Any, params: Any) -> Any:
             return step(tx, jax.grad(loss)(params, batch), state, params)
 
-        return _contender(
-            whole, optax.chain(optax.clip_by_global_norm(1.0), adamw(RATE)), params, batch
-        )
+        return _contender(whole, clipped(adamw(RATE)), params, batch)
 
     return _mirrored(
         {

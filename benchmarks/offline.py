@@ -28,13 +28,10 @@ from benchmarks.compiled import (
 )
 from benchmarks.machine import RESULTS, describe
 from benchmarks.models import MODELS
+from benchmarks.optax_factories import adam_chain, clipped
 from benchmarks.storage import COMPACT
 
 RATE, ROUNDS = 1e-3, 3
-
-
-def clipped(tx: Any) -> Any:
-    return optax.chain(optax.clip_by_global_norm(1.0), tx)
 
 
 def _alone(theirs: Any, ours: Any, params: Any, *, donate: bool) -> dict[str, dict[str, float]]:
@@ -63,11 +60,7 @@ def _steps_alone() -> dict[str, Any]:
         optax_ext.adamw(RATE, clip_norm=1.0, skip_nonfinite=True),
     )
     lion = optax.lion(RATE), optax_ext.fuse(optax.lion(RATE))
-    chain = optax.chain(
-        optax.scale_by_adam(),
-        optax.add_decayed_weights(1e-4),
-        optax.scale_by_schedule(optax.cosine_decay_schedule(-RATE, 10_000)),
-    )
+    chain = adam_chain(RATE)
     chains = clipped(chain), optax_ext.fuse(chain, clip_norm=1.0)
     cases = {
         "h100, GPT-2": (trees.GPT2, plain),

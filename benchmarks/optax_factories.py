@@ -1,4 +1,4 @@
-"""Every optimizer of `optax` and `optax.contrib`, found by inspection."""
+"""The Optax side of each comparison: two chains, and every optimizer that inspection finds."""
 
 import inspect
 import re
@@ -7,6 +7,19 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+
+
+def clipped(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+    return optax.chain(optax.clip_by_global_norm(1.0), tx)
+
+
+def adam_chain(rate: float) -> optax.GradientTransformation:
+    """AdamW with a schedule, as large trainers assemble it."""
+    return optax.chain(
+        optax.scale_by_adam(),
+        optax.add_decayed_weights(1e-4),
+        optax.scale_by_schedule(optax.cosine_decay_schedule(-rate, 10_000)),
+    )
 
 
 def _is_optimizer(name: str, member: Any) -> bool:

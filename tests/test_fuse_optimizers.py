@@ -69,22 +69,24 @@ def test_these_take_a_kernel(name):
     assert any(call in program for call in ("@pallas_kernels", "mosaic_gpu", "tpu_custom_call"))
 
 
+def plain_and_fused_peaks(tx, params, grads, **extra):
+    return (
+        peak_bytes(lower(functools.partial(step, **extra), each, params, grads).compile())
+        for step, each in ((update_and_apply, tx), (optax_ext.step, optax_ext.fuse(tx)))
+    )
+
+
 @pytest.mark.parametrize("name", ["dadapt_adamw", "lamb", "momo", "novograd", "prodigy"])
 def test_state_that_xla_needs_for_itself_is_not_held_twice(name):
-    params, tx = abstract([(512, 512)] * 8, "float32", "cpu"), build(name)
-    plain, fused = (
-        peak_bytes(lower(functools.partial(step, value=9.0), tx, params).compile())
-        for step, tx in ((update_and_apply, tx), (optax_ext.step, optax_ext.fuse(tx)))
-    )
+    params = abstract([(512, 512)] * 8, "float32", "cpu")
+    plain, fused = plain_and_fused_peaks(build(name), params, params, value=9.0)
     assert fused <= 1.01 * plain
 
 
 def test_parameters_that_read_each_other_are_not_copied():
-    grads, tx = abstract([(512, 512)] * 8, "float32", "cpu"), build("lookahead")
-    plain, fused = (
-        peak_bytes(lower(step, tx, optax.LookaheadParams(grads, grads), grads).compile())
-        for step, tx in ((update_and_apply, tx), (optax_ext.step, optax_ext.fuse(tx)))
-    )
+    grads = abstract([(512, 512)] * 8, "float32", "cpu")
+    params = optax.LookaheadParams(grads, grads)
+    plain, fused = plain_and_fused_peaks(build("lookahead"), params, grads)
     assert fused <= 1.01 * plain
 
 

@@ -19,7 +19,7 @@ from benchmarks.compiled import (
     whole_step,
 )
 from benchmarks.models import MODELS
-from benchmarks.offline import clipped
+from benchmarks.optax_factories import clipped
 from benchmarks.storage import COMPACT
 from optax_ext._frontend import origin
 from pallas_kernels import dispatch

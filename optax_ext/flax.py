@@ -5,7 +5,6 @@ from typing import Self, TypeVar
 
 import jax
 from flax import nnx
-from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
 from optax_ext._frontend.options import STEP_ARGUMENTS
@@ -16,6 +15,9 @@ from optax_ext._step.metrics import Metrics
 from optax_ext._step.step import step, step_with_metrics
 
 __all__ = ["Optimizer", "TrainState"]
+
+OVERWRITE_WITH_GRADIENT = "_overwrite_with_gradient"
+"""The collection in which Flax keeps the statistics of float8 layers."""
 
 M = TypeVar("M", bound=nnx.Module)
 Step = Callable[..., tuple[PyTree, ...]]

@@ -3,14 +3,15 @@
 import collections
 import dataclasses
 import functools
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 from jax import lax
 
-from pallas_kernels import backends
-from pallas_kernels.jax_internals import for_target
+from pallas_kernels import backends, trust
+from pallas_kernels.jax_internals import Attempt, for_target
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Scalars, Task, add
 
@@ -28,31 +29,63 @@ class Request:
 
     backend: str = "auto"
     interpret: bool = False
+    is_switched_off: bool = False
+    """Whether it is the environment that asks for XLA."""
+
+    def in_environment(self) -> "Request":
+        """The request, with what "auto" means in this environment."""
+        switch = os.environ.get(trust.SWITCH, "").strip().lower() or "auto"
+        if switch not in ("auto", "xla"):
+            raise ValueError(
+                f"{trust.SWITCH}={switch} is not supported. Set it to xla or auto, or force a "
+                "kernel with the optimizer's backend argument."
+            )
+        is_off = (self.backend, switch) == ("auto", "xla")
+        return Request("xla", is_switched_off=True) if is_off else self
 
     def choose(self, task: Task, scalars: Scalars, target: Target) -> Choice:
         """Raises if a forced backend cannot run on the target at all."""
         if self.backend == "xla":
-            return Choice("xla", 'backend="xla"')
+            return Choice("xla", f"{trust.SWITCH}=xla" if self.is_switched_off else 'backend="xla"')
         forced = self.backend != "auto"
         name = self.backend if forced else backends.KERNEL_OF_PLATFORM.get(target.platform or "")
         if name is None or target.platform is None:
             return Choice("xla", f"no kernel for {target.platform or 'a portable program'}")
-        if target.device is None and not forced:
-            return Choice("xla", "an exported program may run on any chip")
-        kernel = backends.load(name)
-        reason = kernel.obstacle(target)
-        if reason and forced:
-            raise ValueError(f'backend="{name}" cannot run: {reason}. Or use backend="auto".')
-        reason = (
-            reason
-            or _beyond_any_kernel(task, target)
-            or (None if forced else kernel.drawback(task, target))
-            or kernel.objection(task, scalars, target)
-        )
+        reason = (_against_forced if forced else _against_auto)(name, task, scalars, target)
         if reason:
             return Choice("xla", reason)
         how = "interpreted" if target.interpret else "in place"
         return Choice(name, f"{name.upper()} kernel, {how}")
+
+
+def _against_forced(name: str, task: Task, scalars: Scalars, target: Target) -> str | None:
+    kernel = backends.load(name)
+    if reason := kernel.obstacle(target):
+        raise ValueError(f'backend="{name}" cannot run: {reason}. Or use backend="auto".')
+    if reason := _beyond_any_kernel(task, target) or kernel.objection(task, scalars, target):
+        return reason
+    trust.prove(name, target, forced=True)
+    return None
+
+
+def _against_auto(name: str, task: Task, scalars: Scalars, target: Target) -> str | None:
+    if target.device is None:
+        return "an exported program may run on any chip"
+    if reason := trust.failure(name):
+        return reason
+    kernel = backends.load(name)
+    reason = (
+        kernel.obstacle(target)
+        or _beyond_any_kernel(task, target)
+        or kernel.drawback(task, target)
+        or kernel.objection(task, scalars, target)
+    )
+    if reason:
+        return reason
+    trust.prove(name, target, forced=False)
+    if name in backends.UNTRIED_COMPILERS and not trust.failure(name):
+        return trust.fails_to_compile(name, task, scalars, target)
+    return trust.failure(name)
 
 
 def _beyond_any_kernel(task: Task, target: Target) -> str | None:
@@ -61,6 +94,14 @@ def _beyond_any_kernel(task: Task, target: Target) -> str | None:
     if not all(isinstance(side, int) for side in task.shape):
         return "its shape is symbolic"
     return None if task.size else "it is empty"
+
+
+def _on_failure(target: Target, error: Exception) -> None:
+    if isinstance(error, trust.ProofError | Warning):
+        raise error
+    name = backends.KERNEL_OF_PLATFORM.get(target.platform or "")
+    culprit = f"the {name.upper()} kernel" if name else f"our hook into JAX {jax.__version__}"
+    trust.revoke(name, f"{culprit} failed ({trust.cause(error)})")
 
 
 def _positions_by_backend(
@@ -88,20 +129,46 @@ def _total(request: Request, target: Target, tasks: Sequence[Task]) -> Arrays:
 
 
 def targeted(function: Callable[..., T], request: Request, *args: Any) -> T:
-    """Calls `function(target, *args)`, with as much known of the target as the request allows."""
-    if request.backend != "xla":
-        return for_target(function, *args, interpret=request.interpret)
-    cpu = Target("cpu", partitioned=jax.device_count() > 1)
-    return lax.platform_dependent(
-        *args, cpu=functools.partial(function, cpu), default=functools.partial(function, Target())
+    """Calls `function(request, target, *args)`, with as much known of the target as is allowed.
+
+    Under "auto", a failure leads to a second call that asks for XLA.
+    """
+    on_xla = functools.partial(function, Request("xla"))
+    if request.backend == "xla":
+        cpu = Target("cpu", partitioned=jax.device_count() > 1)
+        return lax.platform_dependent(
+            *args, cpu=functools.partial(on_xla, cpu), default=functools.partial(on_xla, Target())
+        )
+    attempt = Attempt(
+        first=functools.partial(function, request),
+        second=on_xla if request.backend == "auto" else None,
+        on_failure=_on_failure,
+        interpret=request.interpret,
     )
+    return for_target(attempt, *args)
 
 
 def run(tasks: Sequence[Task], scalars: Scalars, request: Request) -> list[Arrays]:
     """Each task's results. If `ENABLED` is false, those that overwrite nothing are arbitrary."""
-    return targeted(functools.partial(_run, request), request, tasks, scalars)
+    return targeted(_run, request, tasks, scalars)
 
 
 def total(tasks: Sequence[Task], request: Request) -> Arrays:
     """The sum of each result over all elements of one or more tasks."""
-    return targeted(functools.partial(_total, request), request, tasks)
+    return targeted(_total, request, tasks)
+
+
+def foresee(
+    request: Request, task: Task, scalars: Scalars, target: Target, *, lowers: bool
+) -> Choice:
+    """The choice that `run` will end up with. If it `lowers` the task, it meets any failure."""
+    if request.backend != "auto":
+        return request.choose(task, scalars, target)
+    try:
+        if lowers and request.choose(task, scalars, target).backend != "xla":
+            function = functools.partial(run, request=request)
+            trust.apart(lambda: trust.lowered(function, ([task], scalars), target.device))
+        return request.choose(task, scalars, target)
+    except Exception as error:
+        _on_failure(target, error)
+        return request.choose(task, scalars, target)

@@ -1,31 +1,129 @@
-"""Everything that leans on how JAX traces and lowers. `backend="xla"` never comes here.
+"""Everything that leans on the insides of JAX: its traces, its jaxprs and its lowering.
 
-`for_target` defers a choice of code until JAX knows which device it compiles for.
-`lax.platform_dependent` would trace every kernel on every platform, and shows neither the chip
-nor the number of devices. A primitive's lowering rule sees both. Under `vmap` and
-differentiation the primitive dissolves into the portable code, which needs no further rules.
-
-`producer` reads a trace that is still being recorded. Where JAX shows nothing it returns None,
-which costs speed and never changes a result.
+Nothing of those is imported before it is used, so a change in JAX cannot break an import. Each
+function says what happens if JAX has changed. That may cost speed, and never changes a result.
 """
 
+import contextlib
 import dataclasses
 import functools
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jax.extend.core import Literal, Primitive, jaxpr_as_fun
-from jax.interpreters import ad, batching, mlir
-from jax.sharding import ManualAxisType
 
 from pallas_kernels.target import Target
 
 T = TypeVar("T")
+Jaxpr = Any
+"""A closed jaxpr, as `jax.make_jaxpr` returns it."""
+
+MOVED = (AttributeError, ImportError, KeyError)
+"""What is raised where JAX has renamed or moved something."""
+
+_CALLEE = {
+    "jit": "jaxpr",
+    "remat2": "jaxpr",
+    "checkpoint": "jaxpr",
+    "closed_call": "call_jaxpr",
+    "custom_jvp_call": "call_jaxpr",
+}
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
+
+
+# Reading a finished trace.
+
+
+class Equation(NamedTuple):
+    """One operation of a traced function."""
+
+    name: str
+    params: Mapping[str, Any]
+    avals: Sequence[Any]
+    """The types of its results."""
+    run: Callable[..., Sequence[jax.Array]]
+    has_effects: bool = False
+    callee: Jaxpr | None = None
+    """The function that it calls, if that is all that it does."""
+    branches: Sequence[Jaxpr] = ()
+    """Those of a `cond`, which take its inputs after the first."""
+
+
+def _is_literal(variable: Any) -> bool:
+    return hasattr(variable, "val")
+
+
+def _equation(eqn: Any) -> Equation:
+    primitive = eqn.primitive
+    bind_params, context = primitive.get_bind_params, eqn.ctx
+
+    def run(*inputs: Any) -> Sequence[jax.Array]:
+        with context.manager:
+            results = primitive.bind(*inputs, **bind_params(eqn.params))
+        return results if primitive.multiple_results else [results]
+
+    return Equation(
+        name=primitive.name,
+        params=eqn.params,
+        avals=[x.aval for x in eqn.outvars],
+        run=run,
+        has_effects=bool(eqn.effects),
+        callee=eqn.params.get(_CALLEE.get(primitive.name)),
+        branches=eqn.params["branches"] if primitive.name == "cond" else (),
+    )
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
+    return map(_equation, getattr(jaxpr, "jaxpr", jaxpr).eqns)
+
+
+def interpret(
+    jaxpr: Jaxpr,
+    args: Sequence[T],
+    *,
+    constant: Callable[[Any, Any], T],
+    apply: Callable[[Equation, list[T]], Sequence[T]],
+) -> list[T]:
+    """Goes through a jaxpr with values of any kind. `constant` takes a type and an array.
+
+    It raises one of `MOVED` if jaxprs have changed.
+    """
+    body = getattr(jaxpr, "jaxpr", jaxpr)
+    values = dict(zip(body.invars, args, strict=True))
+    for variable, value in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
+        values[variable] = constant(variable.aval, value)
+
+    def read(variable: Any) -> T:
+        return constant(variable.aval, variable.val) if _is_literal(variable) else values[variable]
+
+    for eqn in body.eqns:
+        results = apply(_equation(eqn), [read(x) for x in eqn.invars])
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(x) for x in body.outvars]
+
+
+def new_operation(name: str, result_type: Callable[[Any], Any]) -> Callable[[Any], jax.Array]:
+    """An operation that can only be traced, for a code generator to recognise by its name."""
+    from jax.extend.core import Primitive
+
+    primitive = Primitive(name)
+    primitive.def_abstract_eval(result_type)
+    return primitive.bind
+
+
+# Reading a trace that is still being recorded.
+
+
+def current_trace() -> object:
+    """Equal only within one trace. If JAX has changed, it is equal to nothing."""
+    try:
+        from jax.extend.core import get_opaque_trace_state
+
+        return get_opaque_trace_state()
+    except (*MOVED, TypeError):
+        return object()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +132,8 @@ class _Inner:
 
     variable: Any
     jaxpr: Any
-    arguments: Sequence[Any]
+    argument: Callable[[int], Any]
+    """The caller's value for an argument. A call may have thousands, so none is made early."""
 
     @property
     def dtype(self) -> np.dtype:
@@ -46,51 +145,111 @@ Value = jax.Array | _Inner
 
 class Operation(NamedTuple):
     name: str
-    inputs: Sequence[Any]
-    """Each is a `Value`."""
+    input: Callable[[int], Value]
+    count: int  # type: ignore[assignment]
+    """The number of inputs."""
 
 
 @functools.lru_cache(maxsize=8)
-def _equations(jaxpr: Any) -> dict[Any, Any]:
-    return {variable: equation for equation in jaxpr.eqns for variable in equation.outvars}
+def _makers(jaxpr: Any) -> dict[Any, tuple[Any, int]]:
+    """For each variable, its equation, or None for an argument, and its position there."""
+    makers = {x: (eqn, i) for eqn in jaxpr.eqns for i, x in enumerate(eqn.outvars)}
+    return makers | {x: (None, i) for i, x in enumerate(jaxpr.invars)}
+
+
+_recent_results: dict[int, dict[int, int]] = {}
+
+
+def _position_among_results(eqn: Any, variable: Any) -> int:
+    """`eqn.outvars.index(variable)`, without a search for each of a call's many results."""
+    position = _recent_results.get(id(eqn), {}).get(id(variable), 0)
+    if position >= len(eqn.outvars) or eqn.outvars[position] is not variable:
+        if len(_recent_results) > 8:
+            _recent_results.clear()
+        positions = _recent_results[id(eqn)] = {id(x): i for i, x in enumerate(eqn.outvars)}
+        position = positions[id(variable)]
+    return position
+
+
+def _producer(x: Value) -> Operation | None:
+    eqn: Any
+    if isinstance(x, _Inner):
+        if _is_literal(x.variable) or x.variable not in _makers(x.jaxpr):
+            return None
+        eqn, position = _makers(x.jaxpr)[x.variable]
+        if eqn is None:
+            return Operation("copy", lambda _: x.argument(position), 1)
+        operation = Operation(
+            eqn.primitive.name,
+            lambda i: dataclasses.replace(x, variable=eqn.invars[i]),
+            len(eqn.invars),
+        )
+    else:
+        eqn = getattr(x, "parent", None)
+        if not (inputs := getattr(eqn, "in_tracers", [])):
+            return None
+        operation = Operation(eqn.primitive.name, inputs.__getitem__, len(inputs))
+    if operation.name not in ("jit", "remat2", "checkpoint"):
+        return operation
+    if not isinstance(x, _Inner):
+        position = _position_among_results(eqn, x.val)  # type: ignore[attr-defined]
+    callee = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+    return _producer(_Inner(callee.outvars[position], callee, operation.input))
 
 
 def producer(x: Value) -> Operation | None:
-    """The operation that computes a value, looking into jitted and rematerialised functions."""
-    equation: Any
-    if isinstance(x, _Inner):
-        variable, jaxpr = x.variable, x.jaxpr
-        if isinstance(variable, Literal):
-            return None
-        if (equation := _equations(jaxpr).get(variable)) is None:
-            argument = dict(zip(jaxpr.invars, x.arguments, strict=True)).get(variable)
-            return None if argument is None else Operation("copy", [argument])
-        inputs = [dataclasses.replace(x, variable=each) for each in equation.invars]
-    else:
-        equation, variable = getattr(x, "parent", None), getattr(x, "val", None)
-        if not (inputs := getattr(equation, "in_tracers", [])):
-            return None
-    if equation.primitive.name not in ("jit", "remat2", "checkpoint"):
-        return Operation(equation.primitive.name, inputs)
-    callee = getattr(equation.params["jaxpr"], "jaxpr", equation.params["jaxpr"])
-    return producer(_Inner(callee.outvars[equation.outvars.index(variable)], callee, inputs))
+    """The operation that computes a value, looking into jitted and rematerialised functions.
+
+    It is None for an argument, and if JAX has changed.
+    """
+    try:
+        return _producer(x)
+    except MOVED:
+        return None
 
 
-def for_target(function: Callable[..., T], *args: Any, interpret: bool = False) -> T:
-    """Calls `function(target, *args)`, which must close over no tracer."""
+# Choosing code while lowering. `lax.platform_dependent` would trace every kernel on every
+# platform, and shows neither the chip nor the number of devices. A primitive's lowering sees both.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Attempt:
+    """Two functions `(target, *args)` with the same results, which close over no tracer."""
+
+    first: Callable[..., Any]
+    second: Callable[..., Any] | None
+    """What takes over if `first` fails. Without it, the failure is raised."""
+    on_failure: Callable[[Target, Exception], None]
+    """Is told once `second` has taken over."""
+    interpret: bool
+
+
+def for_target(attempt: Attempt, *args: Any) -> Any:
+    """Calls one of the functions, as soon as JAX knows which device it compiles for.
+
+    Under `vmap` and differentiation, the target is the portable one. An error that the portable
+    code raises too is no failure of the attempt, and is raised at once.
+    """
     leaves, tree = jax.tree.flatten(args)
 
-    def call(target: Target, *leaves: jax.Array) -> T:
+    def flat(function: Callable[..., Any], target: Target, *leaves: jax.Array) -> Any:
         return function(target, *jax.tree.unflatten(tree, leaves))
 
-    trace = jax.make_jaxpr(call, static_argnums=0, return_shape=True)
-    portable, results = trace(Target(), *leaves)
+    trace = jax.make_jaxpr(flat, static_argnums=(0, 1), return_shape=True)
+    portable, results = trace(attempt.first, Target(), *leaves)
     # An interpreter runs through ordered callbacks, which JAX must know of before it lowers.
-    effects = trace(Target("cpu", interpret=True), *leaves)[0].effects if interpret else ()
-    ordered = frozenset(effect for effect in effects if "IOEffect" in type(effect).__name__)
-    outputs = _for_target.bind(
-        *leaves, portable=portable, call=call, interpret=interpret, callbacks=ordered
-    )
+    interpreted = Target("cpu", interpret=True)
+    effects = trace(attempt.first, interpreted, *leaves)[0].effects if attempt.interpret else ()
+    callbacks = frozenset(effect for effect in effects if "IOEffect" in type(effect).__name__)
+    try:
+        outputs = _for_target_primitive().bind(
+            *leaves, portable=portable, flat=flat, attempt=attempt, callbacks=callbacks
+        )
+    except (*MOVED, TypeError) as error:
+        if attempt.second is None:
+            raise
+        attempt.on_failure(Target(), error)
+        return attempt.second(Target(), *args)
     return jax.tree.unflatten(jax.tree.structure(results), outputs)
 
 
@@ -107,6 +266,16 @@ def _may_overwrite(main: Any) -> bool:
     return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
 
 
+def _lowering_device(module: Any, platform: str) -> Any:
+    """None for an exported program, which may run on any chip of its platform."""
+    if module.lowering_parameters.for_export or module.backend is None:
+        return None
+    assigned = getattr(module.axis_context, "device_assignment", None) or module.backend.devices()
+    local = module.backend.local_devices()
+    device = next((x for x in assigned if x in local), assigned[0])
+    return device if Target.of_device(device, partitioned=False).platform == platform else None
+
+
 def _lowering_target(context: Any, *, interpret: bool) -> Target:
     module = context.module_context
     platforms = context.platforms or module.platforms
@@ -117,55 +286,96 @@ def _lowering_target(context: Any, *, interpret: bool) -> Target:
         partitioned = any(n > 1 for a, n in axes.mesh.shape.items() if a not in axes.manual_axes)
     else:
         partitioned = axes.num_devices > 1
-    # An exported program may run on any chip of its platform.
-    exported = module.lowering_parameters.for_export
-    device = None if exported or module.backend is None else module.backend.devices()[0]
-    if device and Target.of_device(device, partitioned=partitioned).platform != platforms[0]:
-        device = None
-    in_place = _may_overwrite(module.symbol_table["main"])
-    return Target(platforms[0], device, partitioned, in_place, interpret)
+    return Target(
+        platform=platforms[0],
+        device=_lowering_device(module, platforms[0]),
+        partitioned=partitioned,
+        in_place=_may_overwrite(module.symbol_table["main"]),
+        interpret=interpret,
+    )
 
 
-def _lower(
-    context: Any, *operands: Any, call: Callable[..., Any], interpret: bool, **_: Any
+def _lower_function(context: Any, function: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    from jax.interpreters import mlir
+
+    return mlir.lower_fun(lambda *leaves: jax.tree.leaves(function(*leaves)))(context, *operands)
+
+
+def _lower_kernels(
+    context: Any, function: Callable[..., Any], operands: Sequence[Any], target: Target
 ) -> Any:
-    target = _lowering_target(context, interpret=interpret)
-    rule = mlir.lower_fun(lambda *leaves: jax.tree.leaves(call(target, *leaves)))
     # shard_map has checked how the values vary by now, and Mosaic GPU refuses types that say so.
-    unmarked = [x.update(manual_axis_type=ManualAxisType()) for x in context.avals_in]
+    unvarying = jax.sharding.ManualAxisType()
+    unmarked = [x.update(manual_axis_type=unvarying) for x in context.avals_in]
     inner = context.replace(avals_in=unmarked)
     # Mosaic GPU compiles for the default device's generation.
-    with jax.default_device(target.device) if target.platform == "cuda" else nullcontext():
-        results = rule(inner, *operands)
+    is_gpu = target.platform == "cuda"
+    with jax.default_device(target.device) if is_gpu else contextlib.nullcontext():
+        results = _lower_function(inner, function, operands)
     context.set_tokens_out(inner.tokens_out)
     return results
 
 
-def _differentiate(
-    primals: Sequence[Any], tangents: Sequence[Any], *, portable: Any, **_: Any
+def _erase_unfinished(module: Any, known: int) -> None:
+    """Removes the functions that a failed lowering began, beyond the `known` first ones.
+
+    JAX's caches know only the finished ones. Those stay, like the operations that were already
+    written in place, and XLA drops what nothing uses.
+    """
+    for function in list(module.module.body.operations)[known:]:
+        body = list(function.regions[0].blocks[0].operations)
+        if not body or body[-1].operation.name != "func.return":
+            module.symbol_table.erase(function)
+
+
+def _lower(
+    context: Any, *operands: Any, flat: Callable[..., Any], attempt: Attempt, **_: Any
 ) -> Any:
-    moving = {i: t for i, t in enumerate(tangents) if not isinstance(t, ad.Zero)}
+    target = Target()
+    known = len(context.module_context.module.body.operations)
+    try:
+        target = _lowering_target(context, interpret=attempt.interpret)
+        first = functools.partial(flat, attempt.first, target)
+        return _lower_kernels(context, first, operands, target)
+    except Exception as error:
+        if attempt.second is None:
+            raise
+        _erase_unfinished(context.module_context, known)
+        second = functools.partial(flat, attempt.second, target)
+        results = _lower_function(context, second, operands)
+        attempt.on_failure(target, error)
+        return results
 
-    def call(moved: dict[int, jax.Array]) -> Any:
-        return jaxpr_as_fun(portable)(*(moved.get(i, x) for i, x in enumerate(primals)))
 
-    return jax.jvp(call, ({i: primals[i] for i in moving},), (moving,))
+@functools.cache
+def _for_target_primitive() -> Any:
+    from jax.extend.core import Primitive, jaxpr_as_fun
+    from jax.interpreters import ad, batching, mlir
 
+    primitive, zero = Primitive("for_target"), ad.Zero
 
-def _batch(axis: Any, args: Sequence[Any], axes: Sequence[Any], **params: Any) -> Any:
-    if all(position is None for position in axes):
-        outputs = _for_target.bind(*args, **params)
-        return outputs, [None] * len(outputs)
-    outputs = jax.vmap(jaxpr_as_fun(params["portable"]), tuple(axes), axis_size=axis.size)(*args)
-    return outputs, [0] * len(outputs)
+    def differentiate(primals: Any, tangents: Any, *, portable: Jaxpr, **_: Any) -> Any:
+        moving = {i: x for i, x in enumerate(tangents) if not isinstance(x, zero)}
 
+        def call(moved: dict[int, jax.Array]) -> Any:
+            return jaxpr_as_fun(portable)(*(moved.get(i, x) for i, x in enumerate(primals)))
 
-_for_target = Primitive("for_target")
-_for_target.multiple_results = True
-_for_target.def_impl(lambda *args, portable, **_: jaxpr_as_fun(portable)(*args))
-_for_target.def_effectful_abstract_eval(
-    lambda *args, portable, callbacks, **_: (portable.out_avals, callbacks)
-)
-mlir.register_lowering(_for_target, _lower)
-ad.primitive_jvps[_for_target] = _differentiate
-batching.fancy_primitive_batchers[_for_target] = _batch
+        return jax.jvp(call, ({i: primals[i] for i in moving},), (moving,))
+
+    def batch(axis: Any, args: Any, axes: Any, **params: Any) -> Any:
+        if all(position is None for position in axes):
+            outputs = primitive.bind(*args, **params)
+            return outputs, [None] * len(outputs)
+        mapped = jax.vmap(jaxpr_as_fun(params["portable"]), tuple(axes), axis_size=axis.size)
+        outputs = mapped(*args)
+        return outputs, [0] * len(outputs)
+
+    primitive.multiple_results = True
+    primitive.def_impl(lambda *args, portable, **_: jaxpr_as_fun(portable)(*args))
+    primitive.def_effectful_abstract_eval(
+        lambda *args, portable, callbacks, **_: (portable.out_avals, callbacks)
+    )
+    mlir.register_lowering(primitive, _lower)
+    ad.primitive_jvps[primitive] = differentiate
+    batching.fancy_primitive_batchers[primitive] = batch
+    return primitive

@@ -1,6 +1,7 @@
 """What is known about the place where a program will run."""
 
 import dataclasses
+import re
 from typing import Any
 
 
@@ -20,7 +21,19 @@ class Target:
 
     @classmethod
     def of_device(cls, device: Any, *, partitioned: bool, interpret: bool = False) -> "Target":
-        platform = device.platform
-        if platform == "gpu":
-            platform = "rocm" if str(device.compute_capability).startswith("gfx") else "cuda"
+        platform = _gpu_platform(device) if device.platform == "gpu" else device.platform
         return cls(platform, device, partitioned, interpret=interpret)
+
+    @property
+    def can_run(self) -> bool:
+        """Whether the device is really there, rather than described to a compiler."""
+        if self.device is None or self.interpret:
+            return False
+        return self.device in self.device.client.local_devices()
+
+
+def _gpu_platform(device: Any) -> str:
+    """JAX calls CUDA, ROCm and oneAPI devices "gpu" alike. Their runtime's version tells."""
+    runtime = getattr(getattr(device, "client", None), "platform_version", "")
+    maker = re.search("cuda|rocm|oneapi", runtime.lower())
+    return maker[0] if maker else "this GPU"

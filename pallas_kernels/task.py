@@ -11,6 +11,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.graph import Graph
+
 BLOCK = 32
 """Neighbours along the last axis that share one element of a per-block array."""
 
@@ -111,13 +113,18 @@ class Task:
         """The task without its number and source, so that equal tasks share one trace."""
         return dataclasses.replace(self, number=0, source=Source.ARGUMENT)
 
-    def result_dtypes(self, scalars: Scalars) -> dict[str, jnp.dtype]:
+    def on_one_element(self, scalars: Scalars) -> Graph:
+        """The body's operations, which do not depend on the shapes."""
+
         def probe(operands: Arrays, scalars: Scalars) -> Arrays:
             tile = Tile(lambda: jnp.int32(0), lambda x: x, lambda x: x)
             return self.body(operands, scalars, tile)
 
         unit = jax.tree.map(lambda x: jax.ShapeDtypeStruct((), x.dtype), (self.operands, scalars))
-        return {name: x.dtype for name, x in jax.eval_shape(probe, *unit).items()}
+        return Graph(probe, *unit)
+
+    def result_dtypes(self, scalars: Scalars) -> dict[str, jnp.dtype]:
+        return {name: x.aval.dtype for name, x in self.on_one_element(scalars).outputs.items()}
 
 
 def blocks_shape(shape: tuple[int, ...]) -> tuple[int, ...]:

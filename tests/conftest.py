@@ -60,7 +60,7 @@ def compiler(request):
         missing = (
             pytest.fail if platform in os.environ.get("REQUIRE_COMPILERS", "") else pytest.skip
         )
-        missing(f'{module} is missing: pip install ".[compilers]" on Python 3.12')
+        missing(f"the {platform.upper()} compiler is missing: it needs {module} and Python 3.12")
 
 
 @pytest.fixture

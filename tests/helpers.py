@@ -9,8 +9,7 @@ import pytest
 import optax_ext
 
 HAS_GPU_KERNEL = jax.__version_info__ >= (0, 11, 2)
-UNCONFIRMED = pytest.mark.xfail(reason="docs/performance.md lists this as not yet compiled for TPU")
-EACH_CHIP = pytest.mark.parametrize("chip", ["h100", pytest.param("v5e:2x2", marks=UNCONFIRMED)])
+EACH_CHIP = pytest.mark.parametrize("chip", ["h100", "v5e:2x2"])
 
 
 def backend_options(name):

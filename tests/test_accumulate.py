@@ -20,7 +20,6 @@ from benchmarks.compiled import (
 from benchmarks.storage import FIVE_BYTES
 from optax_ext import RowGrad, accumulate
 from tests.helpers import (
-    UNCONFIRMED,
     advance,
     assert_close,
     assert_identical,
@@ -208,7 +207,7 @@ def test_another_optimizers_state_is_refused(route):
         advance(accumulate(optax.sgd(0.1), 2), route, ONE, optax_ext.adam(0.1).init(ONE), ONE)
 
 
-@pytest.mark.parametrize("chip", ["cpu", "h100", pytest.param("v5e:2x2", marks=UNCONFIRMED)])
+@pytest.mark.parametrize("chip", ["cpu", "h100", "v5e:2x2"])
 def test_a_micro_step_moves_12_bytes_and_nothing_is_copied(chip, compiler):
     params = abstract([(4096, 4096), (1024, 768)], "float32", chip)
     compiled = lower(

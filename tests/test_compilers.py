@@ -147,7 +147,7 @@ def test_a_step_compiles_with_64_bit_types_enabled(chip):
         ("h100", (1024, 1031), "float16", "gpu", "in place"),
         ("t4", (256, 256), "float32", "xla", "compute capability"),
         ("h100", (256, 256), "complex64", "xla", "complex64"),
-        ("h100", (2**16 + 1, 2**15), "bfloat16", "xla", "32 bits"),
+        ("h100", (2**16 + 1, 2**15), "bfloat16", "gpu", "in place"),
         ("v5e:2x2", (256, 256), "float16", "xla", "float16"),
         ("v5e:2x2", (768,), "float32", "xla", "two dimensions"),
         ("v5e:2x2", (768, 12, 64), "float32", "tpu", "in place"),

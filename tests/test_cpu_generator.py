@@ -56,7 +56,7 @@ def test_the_structs_match_the_header_that_jaxlib_ships():
     )
     command = ["cc", "-fsyntax-only", "-xc++", f"-I{jax.ffi.include_dir()}", "-"]
     subprocess.run(command, input=source, text=True, check=True)
-    assert ffi.installed_version() in ffi.KNOWN_VERSIONS
+    assert ffi.is_known(ffi.installed_version())
 
 
 def _missing(name):

@@ -1,14 +1,8 @@
-import types
-
 import jax
 import jax.numpy as jnp
 import optax
-import pytest
 
 import optax_ext
-from pallas_kernels.dispatch import Request
-from pallas_kernels.target import Target
-from pallas_kernels.task import Task
 
 
 def test_reports_each_leaf():
@@ -35,10 +29,3 @@ def test_reports_a_forced_kernel_and_what_it_leaves(kernel):
     report = optax_ext.explain(optax_ext.adam(0.1, **kernel), [jnp.ones(3), jnp.ones(0)])
     assert [leaf.backend for leaf in report.leaves] == [kernel["backend"], "xla"]
     assert report.leaves[1].reason == "it is empty"
-
-
-@pytest.mark.parametrize("capability", ["gfx942", "7.5", "11.0"])
-def test_auto_takes_xla_on_other_gpus(capability):
-    device = types.SimpleNamespace(platform="gpu", compute_capability=capability)
-    task = Task({"x": jnp.ones(128)}, {}, None)
-    assert Request().choose(task, {}, Target.of_device(device, partitioned=False)).backend == "xla"

@@ -7,7 +7,6 @@ import itertools
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
 import optax_ext
@@ -24,7 +23,6 @@ from tests.helpers import (
     random_tree,
     train,
 )
-from tests.test_fuse import EVERY_OPERATION
 
 
 def against_xla(factory, kernel, shapes, dtype, route="step"):
@@ -38,13 +36,13 @@ def against_xla(factory, kernel, shapes, dtype, route="step"):
 
 def test_the_arithmetic_happens_inside_the_kernel(kernel, monkeypatch):
     module = backends.load(kernel["backend"])
-    run = module.run
+    run, params = module.run, jnp.ones((8, 136))
+    train(optax_ext.adam(0.5, **kernel), params[:1], [params[:1]])  # It passes its self-check.
 
     def marked(*args):
         return [{**results, "param": results["param"] + 7} for results in run(*args)]
 
     monkeypatch.setattr(module, "run", marked)
-    params = jnp.ones((8, 136))
     assert_close(train(optax_ext.adam(0.5, **kernel), params, [params])[0], 7.5 * params)
 
 
@@ -147,23 +145,6 @@ def test_a_shards_indices_are_those_of_the_whole_array(blocks, backend):
     )
     (result,) = jax.jit(lambda task: dispatch.run([task], {}, Request(**backend)))(task)
     assert_identical(result["x"], np.tensordot(strides, np.indices(shape), 1).astype(np.int32))
-
-
-@pytest.mark.parametrize(
-    "factory",
-    [
-        functools.partial(optax_ext.adamw, 0.1, amsgrad=True, clip_norm=1.0, **FIVE_BYTES),
-        functools.partial(optax_ext.adadelta, **EIGHT_BYTES),
-        lambda **how: optax_ext.accumulate(optax_ext.adamw(0.1, **how), 2),
-        functools.partial(optax_ext.fuse, optax.radam(0.1), skip_nonfinite=True, **EIGHT_BYTES),
-        functools.partial(optax_ext.fuse, EVERY_OPERATION),
-    ],
-    ids=["5 bytes", "8 bytes", "accumulate", "fused", "every operation"],
-)
-def test_pallas_lowers_the_tpu_kernel_without_the_tpu_compiler(factory):
-    tx, params = factory(backend="tpu"), jnp.ones((65, 257), "bfloat16")
-    export = jax.export.export(jax.jit(functools.partial(optax_ext.step, tx)), platforms=["tpu"])
-    assert "tpu_custom_call" in export(params, tx.init(params), params).mlir_module()
 
 
 @pytest.mark.parametrize(

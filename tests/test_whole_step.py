@@ -23,7 +23,7 @@ from benchmarks.optax_factories import clipped
 from benchmarks.storage import COMPACT
 from optax_ext._frontend import origin
 from pallas_kernels import dispatch
-from tests.helpers import EACH_CHIP, UNCONFIRMED, assert_close, random_tree
+from tests.helpers import EACH_CHIP, assert_close, random_tree
 
 OURS = {
     "plain": optax_ext.adamw(0.1),
@@ -65,7 +65,7 @@ def test_the_compact_modes_move_less_than_float32(chip, mode, compiler):
     ("chip", "leaf", "reason"),
     [
         ("h100", "tokens", "operation that makes"),
-        pytest.param("v5e:2x2", "qkv", "backward product", marks=UNCONFIRMED),
+        ("v5e:2x2", "qkv", "backward product"),
     ],
 )
 def test_explain_says_where_xla_fuses_the_update_into_the_gradient(chip, leaf, reason, compiler):

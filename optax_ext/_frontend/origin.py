@@ -33,9 +33,11 @@ class Origin(NamedTuple):
 def _unscaled(x: jax.Array, depth: int = _DEEPEST) -> tuple[jax.Array, jax.Array | float]:
     """An array and a scalar whose product is `x`. This sees through Optax's global clipping."""
     operation = producer(x)
-    if not depth or not operation or not all(isinstance(y, jax.Array) for y in operation.inputs):
+    if not depth or not operation or operation.name not in ("select_n", "mul", "div"):
         return x, 1.0
-    name, inputs = operation
+    name, inputs = operation.name, [operation.input(i) for i in range(operation.count)]
+    if not all(isinstance(y, jax.Array) for y in inputs):
+        return x, 1.0
     arrays = [y for y in inputs if jax.typeof(y) == jax.typeof(x)]
     scalars = [y for y in inputs if not y.ndim and not jax.typeof(y).manual_axis_type.varying]
     if name == "select_n" and len(arrays) == 2 and scalars and scalars[0].dtype == bool:
@@ -49,9 +51,10 @@ def _unscaled(x: jax.Array, depth: int = _DEEPEST) -> tuple[jax.Array, jax.Array
 
 def _beginning(x: Value) -> tuple[np.dtype, Source]:
     """The narrowest dtype that the values have passed through, and what made them."""
-    name, inputs = producer(x) or ("", [])
-    if name in _REARRANGES or name == "convert_element_type":
-        dtype, source = _beginning(inputs[0])
+    operation = producer(x)
+    name = operation.name if operation else ""
+    if operation and (name in _REARRANGES or name == "convert_element_type"):
+        dtype, source = _beginning(operation.input(0))
         return dtype if is_half(dtype) and not is_half(x.dtype) else x.dtype, source
     kind = Source.PRODUCT if name in _PRODUCTS else Source.FUSIBLE if name in _FUSES else None
     return x.dtype, kind or (Source.STORED if name else Source.ARGUMENT)

@@ -16,7 +16,7 @@ from optax_ext._step.listener import Work
 from optax_ext._step.masters import check_one_keeper
 from optax_ext._step.rehearsal import Application, shardings_by_path
 from optax_ext.formats.weight import UPDATE
-from pallas_kernels.dispatch import Choice
+from pallas_kernels.dispatch import Choice, foresee
 from pallas_kernels.target import Target
 from pallas_kernels.task import Body, Source
 
@@ -78,7 +78,7 @@ def _choice(work: Work, devices: list[jax.Device], *, may_follow_product: bool) 
     partitioned = len(devices) > 1 and not placement.needs_shard_map
     target = Target.of_device(devices[0], partitioned=partitioned, interpret=work.request.interpret)
     task, _ = shard.task(0, work.request)
-    choice = work.request.choose(task, work.scalars.flat(), target)
+    choice = foresee(work.request, task, work.scalars.flat(), target, lowers=True)
     if may_follow_product:
         fused = work.request.choose(
             dataclasses.replace(task, source=Source.PRODUCT), work.scalars.flat(), target

@@ -27,7 +27,9 @@ def merged(grad: RowGrad, height: int, first_row: jax.Array | int) -> tuple[jax.
     return distinct, jax.ops.segment_sum(rows, jnp.where(inside, places, ids.size), ids.size)
 
 
-def _scatter(target: Target, table: jax.Array, ids: jax.Array, rows: jax.Array) -> jax.Array:
+def _scatter(
+    _: Request, target: Target, table: jax.Array, ids: jax.Array, rows: jax.Array
+) -> jax.Array:
     # On CPU, JAX 0.10 widens a whole bfloat16 table to scatter into it.
     widens = (
         target.platform == "cpu" and table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11)

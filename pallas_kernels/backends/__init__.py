@@ -8,6 +8,8 @@ from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Scalars, Task
 
 KERNEL_OF_PLATFORM = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
+UNTRIED_COMPILERS = {"tpu"}
+"""The kernels that have never been through their compiler."""
 
 
 class Backend(Protocol):

@@ -13,9 +13,7 @@ def other_platform(target: Target, platform: str) -> str | None:
     return f"the step is compiled for {target.platform}, where this kernel needs interpret=True"
 
 
-def beyond_32_bits(task: Task) -> str | None:
-    if task.size >= 2**31:
-        return "the kernels index with 32 bits"
+def foreign_dtype(task: Task) -> str | None:
     if foreign := sorted({x.dtype.name for x in task.operands.values()} - _DTYPES):
         return f"the kernels do not take {foreign[0]}"
     return None

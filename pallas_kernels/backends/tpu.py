@@ -15,6 +15,7 @@ from jax.experimental.pallas import tpu as pltpu
 
 from pallas_kernels.backends import limits, tiling, xla
 from pallas_kernels.backends.scalar_table import ScalarTable
+from pallas_kernels.graph import Graph, Node
 from pallas_kernels.target import Target
 from pallas_kernels.task import (
     BLOCK,
@@ -30,14 +31,36 @@ from pallas_kernels.task import (
 _LANES = 128
 _SUBLANES = 32  # The tallest tile, which is int8's.
 _BLOCKS_PER_TILE = _SUBLANES  # A block's scale may be an int8.
-_WORKING_BYTES = 48  # For each element: the body's intermediate values, which also live in VMEM.
-_SMALL_VMEM_CHIPS = ("TPU v2", "TPU v3", "TPU v4", "TPU v5")
+_LEAST_WORKING_BYTES = 48
+_SMALL_VMEM_CHIPS = ("TPU v4", "TPU v5")
+_TOO_OLD = ("TPU v2", "TPU v3")  # By JAX's lowering, they have no native 16-bit arithmetic.
 
 
 def _vmem_bytes(device: Any) -> int:
     """Three quarters of what the compiler grants a kernel by default."""
     small = device is None or device.device_kind.startswith(_SMALL_VMEM_CHIPS)
     return (12 if small else 24) * 2**20
+
+
+def _working_bytes(body: Graph) -> int:
+    """For each element: the most intermediate values at one time, which live in VMEM too."""
+    operands = set(body.inputs[0].values())
+    uniform: set[Node] = set()
+    for step in body.steps:
+        if all(x in uniform or not (x.step or x in operands) for x in step.inputs):
+            uniform.update(step.outputs)
+    live, most = set(body.outputs.values()), 0
+    for step in reversed(body.steps_for(live)):
+        live = live - set(step.outputs) | {x for x in step.inputs if x.step and x not in uniform}
+        most = max(most, len(live))
+    return max(4 * most, _LEAST_WORKING_BYTES)
+
+
+def _elements_that_fit(task: Task, body: Graph, vmem_bytes: int) -> int:
+    # Each input and each output has two buffers, so that copies overlap with arithmetic.
+    dtypes = [x.dtype for x in task.elements.values()]
+    dtypes += [x.aval.dtype for x in body.outputs.values()]
+    return vmem_bytes // (2 * sum(dtype.itemsize for dtype in dtypes) + _working_bytes(body))
 
 
 def axis_orders(task: Task, device: Any) -> set[tuple[int, ...]]:
@@ -134,9 +157,7 @@ def _update(
     shape = tuple((padding + task.shape)[axis] for axis in order)
     strides = tuple((padding + (task.strides or task.shape))[axis] for axis in order)
 
-    # Each input and each output has two buffers, so that copies overlap with arithmetic.
-    dtypes = [x.dtype for x in task.elements.values()] + list(results.values())
-    budget = vmem_bytes // (2 * sum(dtype.itemsize for dtype in dtypes) + _WORKING_BYTES)
+    budget = _elements_that_fit(task, task.on_one_element(table.example()), vmem_bytes)
     block_axis = order.index(len(order) - 1) - len(order) if task.blocks else None
     blocking = _Blocking.fit(shape, block_axis, budget)
 
@@ -190,14 +211,23 @@ def _update(
 
 
 def obstacle(target: Target) -> str | None:
+    if target.platform == "tpu" and (chip := _chip(target)) and chip.device_kind in _TOO_OLD:
+        return f"the TPU kernel needs a TPU v4 or newer, not a {chip.device_kind}"
     return limits.other_platform(target, "tpu")
 
 
 def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
-    if reason := limits.beyond_32_bits(task):
+    if reason := limits.foreign_dtype(task):
         return reason
-    if any(x.dtype == jnp.float16 for x in task.elements.values()):
-        return "TPU kernels cannot load float16"
+    if max(task.shape, default=0) >= 2**31:
+        return "a TPU kernel counts along each axis in 32 bits"
+    body = task.on_one_element(scalars)
+    values = [*body.inputs[0].values(), *(x for step in body.steps for x in step.outputs)]
+    if any(x.aval.dtype == jnp.float16 for x in values):
+        return "TPU kernels cannot load or convert float16"
+    smallest_tile = _LANES * (BLOCK * _BLOCKS_PER_TILE if task.blocks else _SUBLANES)
+    if _elements_that_fit(task, body, _vmem_bytes(_chip(target)) * 4 // 3) < smallest_tile:
+        return "its intermediate values do not fit the TPU's VMEM"
     order, *others = axis_orders(task, _chip(target))
     if others:
         return "the TPU stores its arrays in different layouts"
@@ -218,6 +248,19 @@ def _chip(target: Target) -> Any:
 
 def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
     """Runs each task as one kernel call."""
+    run_each = functools.partial(_run_each, target=target)
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes and not mesh.are_all_axes_manual:
+        # Mosaic wants every axis manual, even those of size 1, which are all that can be left.
+        rest = set(mesh.axis_names) - set(mesh.manual_axes)
+        whole = jax.P()
+        run_each = jax.shard_map(
+            run_each, in_specs=whole, out_specs=whole, axis_names=rest, check_vma=False
+        )
+    return run_each(tasks, scalars)
+
+
+def _run_each(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
     table = ScalarTable.pack(scalars)
     with jax.enable_x64(False):  # Mosaic has no 64-bit types, not even for a constant.
         return [

@@ -1,6 +1,6 @@
 """A native CPU kernel: the body becomes one vectorised, threaded loop, compiled with llvmlite.
 
-A body goes through `trace` (to a jaxpr), `instructions` (to vector operations), `loop` (to a
+A body goes through `trace` (to a graph), `instructions` (to vector operations), `loop` (to a
 function over one chunk of an array), `handler` (to an XLA custom call that shares the chunks out
 to threads) and `machine` (to machine code). Those that need llvmlite are imported only once it is
 known to be there.
@@ -32,17 +32,18 @@ _MOST_TASKS = 32  # XLA's time to compile one call grows with the square of its 
 def _host_obstacle() -> str | None:
     try:
         version = importlib.metadata.version("llvmlite")
-        if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_LLVMLITE:
-            return f"the CPU kernel needs llvmlite 0.50 or newer, not {version}. {_INSTALL}"
-        from pallas_kernels.backends.cpu import machine
-    except (ImportError, OSError):
+    except importlib.metadata.PackageNotFoundError:
         return f"the CPU kernel needs llvmlite. {_INSTALL}"
+    if tuple(map(int, re.findall(r"\d+", version)[:2])) < _OLDEST_LLVMLITE:
+        return f"the CPU kernel needs llvmlite 0.50 or newer, not {version}. {_INSTALL}"
+    from pallas_kernels.backends.cpu import machine
+
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         host = f"{sys.platform} on {platform.machine()}"
         return f"the CPU kernel is tested only on Linux on x86-64, not {host}"
     if missing := machine.missing_features():
         return f"the CPU kernel needs a processor with {missing[0].upper()}"
-    if ffi.installed_version() not in ffi.KNOWN_VERSIONS:
+    if not ffi.is_known(ffi.installed_version()):
         return (
             f"the CPU kernel does not know the calling interface of JAX {jax.__version__}. "
             "Upgrade optax-ext, or install an older JAX"

@@ -12,6 +12,7 @@ from pallas_kernels.backends.cpu import ffi
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 NULL = POINTER(None)
+STACK_ALIGNMENT = 64
 
 
 def _type_name(kind: ir.Type) -> str:
@@ -49,7 +50,7 @@ class Builder(ir.IRBuilder):
         """Bytes on the stack, set to zero when the function begins."""
         with self.goto_entry_block():
             memory = self.alloca(I8, size)
-            memory.align, memory.type = 64, POINTER
+            memory.align, memory.type = STACK_ALIGNMENT, POINTER
             self.clear(memory, size)
         return memory
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import jax
 
-KNOWN_VERSIONS = ((0, 3), (0, 4), (0, 5))
-"""The versions of the interface that the structs below were checked against."""
+OLDEST_VERSION = (0, 3)
+"""The structs below fit this version, and every later one with the same major number. XLA raises
+the minor number only for additions at the ends of structs."""
 
 METADATA_EXTENSION = 1
 """The type of the extension with which XLA asks a handler for its version, rather than runs it."""
@@ -24,6 +25,10 @@ def installed_version() -> tuple[int, ...] | None:
     if not header.exists():
         return None
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_M..OR (\d+)", header.read_text())))
+
+
+def is_known(version: tuple[int, ...] | None) -> bool:
+    return version is not None and version[:1] == OLDEST_VERSION[:1] and version >= OLDEST_VERSION
 
 
 def _struct(name: str, /, **fields: Any) -> Any:

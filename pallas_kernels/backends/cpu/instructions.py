@@ -1,4 +1,4 @@
-"""Writes a jaxpr as LLVM vector instructions, with the meaning that XLA gives each primitive.
+"""Writes a graph as LLVM vector instructions, with the meaning that XLA gives each primitive.
 
 Every value is a vector: a scalar has one lane. Nothing here can trap or call a library.
 """
@@ -7,13 +7,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Literal
 from llvmlite import ir
 
 from pallas_kernels.backends.cpu.builder import BIT, I8, I16, I32, I64, Builder
 from pallas_kernels.backends.cpu.trace import Signature
+from pallas_kernels.graph import Graph, Node, Step
 from pallas_kernels.task import BLOCK
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
@@ -155,9 +156,11 @@ def _convert(source: np.dtype, target: np.dtype, code: Builder, x: ir.Value) -> 
     return code.fptrunc(x, kind) if target.itemsize < source.itemsize else code.fpext(x, kind)
 
 
-def _instruction(equation: JaxprEqn) -> Instruction | None:
-    name, inputs = equation.primitive.name, [x.aval for x in equation.invars]
-    result: Any = equation.outvars[0].aval
+def _instruction(step: Step) -> Instruction | None:
+    name, inputs = step.equation.name, [x.aval for x in step.inputs]
+    if len(step.outputs) != 1:
+        return None
+    result = step.outputs[0].aval
     if not inputs or any(x.dtype.name not in TYPES or x.ndim > 1 for x in (*inputs, result)):
         return None
     source, target = inputs[0].dtype, result.dtype
@@ -174,25 +177,18 @@ def _instruction(equation: JaxprEqn) -> Instruction | None:
         return lambda code, which, no, yes: code.select(which, yes, no)
     if name == "broadcast_in_dim":
         return lambda code, x: x
-    if name == "round" and source.itemsize >= 4 and equation.params["rounding_method"] == 1:
+    if name == "round" and source.itemsize >= 4 and step.equation.params["rounding_method"] == 1:
         return _intrinsic("roundeven")
     return _ARITHMETIC.get(source.name, {}).get(name)
 
 
-def _callee(equation: JaxprEqn) -> ClosedJaxpr | None:
-    key = {"jit": "jaxpr", "custom_jvp_call": "call_jaxpr"}.get(equation.primitive.name)
-    return equation.params[key] if key else None
-
-
-def _lacking(jaxpr: ClosedJaxpr) -> str | None:
-    if any(np.ndim(constant) for constant in jaxpr.consts):
-        return "constant arrays"
-    for equation in jaxpr.jaxpr.eqns:
-        if (callee := _callee(equation)) is not None:
-            if lacking := _lacking(callee):
-                return lacking
-        elif _instruction(equation) is None:
-            return f"{equation.primitive.name} to {equation.outvars[0].aval.dtype}"
+def _lacking(graph: Graph) -> str | None:
+    arguments = set(jax.tree.leaves(graph.inputs))
+    for step in graph.steps_for(graph.outputs.values()):
+        if any(x.aval.ndim and not x.step and x not in arguments for x in step.inputs):
+            return "constant arrays"
+        if _instruction(step) is None:
+            return f"{step.equation.name} to {step.outputs[0].aval.dtype}"
     return None
 
 
@@ -201,7 +197,7 @@ def lacks(signature: Signature) -> str | None:
     """Why no code can be generated for this signature, if so."""
     # LLVM packs a vector of booleans into bits, where XLA stores bytes.
     foreign = sorted({x.dtype.name for x in signature.operands} - (TYPES.keys() - {"bool"}))
-    lacking = foreign[0] if foreign else _lacking(signature.jaxpr)
+    lacking = foreign[0] if foreign else _lacking(signature.graph)
     return lacking and f"the CPU kernel lacks {lacking}"
 
 
@@ -218,23 +214,16 @@ def widen(code: Builder, x: ir.Value, lanes: int) -> ir.Value:
     return code.pick(x, x, [0] * lanes) if x.type.count == 1 < lanes else x
 
 
-def emit(code: Builder, closed: ClosedJaxpr, args: Sequence[ir.Value]) -> list[ir.Value]:
-    """The jaxpr's results."""
-    jaxpr = closed.jaxpr
-    values = dict(zip(jaxpr.invars, args, strict=True))
-    for variable, constant in zip(jaxpr.constvars, closed.consts, strict=True):
-        values[variable] = _constant(code, constant, variable.aval.dtype)
+def emit(code: Builder, graph: Graph, args: Sequence[ir.Value]) -> list[ir.Value]:
+    """The graph's results."""
+    values = dict(zip(jax.tree.leaves(graph.inputs), args, strict=True))
 
-    def read(x: Any) -> ir.Value:
-        return _constant(code, x.val, x.aval.dtype) if isinstance(x, Literal) else values[x]
+    def read(node: Node) -> ir.Value:
+        return values[node] if node in values else _constant(code, node.value, node.aval.dtype)
 
-    for equation in jaxpr.eqns:
-        inputs = [read(x) for x in equation.invars]
-        if (callee := _callee(equation)) is not None:
-            outputs = emit(code, callee, inputs)
-        else:
-            instruction, lanes = _instruction(equation), equation.outvars[0].aval.size
-            assert instruction is not None, "`lacks` lets no such equation through"
-            outputs = [instruction(code, *(widen(code, x, lanes) for x in inputs))]
-        values.update(zip(equation.outvars, outputs, strict=True))
-    return [read(x) for x in jaxpr.outvars]
+    for step in graph.steps_for(graph.outputs.values()):
+        instruction, (result,) = _instruction(step), step.outputs
+        assert instruction is not None, "`lacks` lets no such step through"
+        inputs = [widen(code, read(x), result.aval.size) for x in step.inputs]
+        values[result] = instruction(code, *inputs)
+    return [read(x) for x in graph.outputs.values()]

@@ -10,7 +10,17 @@ from collections.abc import Sequence
 from llvmlite import ir
 
 from pallas_kernels.backends.cpu import ffi, instructions
-from pallas_kernels.backends.cpu.builder import BIT, I8, I32, I64, POINTER, VOID, Builder, Variable
+from pallas_kernels.backends.cpu.builder import (
+    BIT,
+    I8,
+    I32,
+    I64,
+    POINTER,
+    STACK_ALIGNMENT,
+    VOID,
+    Builder,
+    Variable,
+)
 from pallas_kernels.backends.cpu.geometry import CHUNK, Geometry
 from pallas_kernels.backends.cpu.instructions import F64, TYPES
 from pallas_kernels.backends.cpu.trace import Array, Scalar, Signature
@@ -63,11 +73,12 @@ def _tiles_function(module: ir.Module, signature: Signature) -> ir.Function:
                 code.call_named("llvm.prefetch.p0", VOID, ahead, I32(0), I32(3), I32(1))
         start = code.add(first_index, code.mul(code.trunc(number, I32), I32(tile)))
         index = code.add(code.splat(start, tile), lanes)
-        new = instructions.emit(code, signature.jaxpr, [*values, *scalars, index, counts])
+        new = instructions.emit(code, signature.graph, [*values, *scalars, index, counts])
         for array, pointer, x in zip(results, pointers[len(operands) :], new, strict=True):
             if signature.adds_up:
-                x = code.fadd(code.load(pointer, typ=x.type), code.select(counts, x, x.type(None)))
-                code.store(x, pointer)
+                so_far = code.load(pointer, align=STACK_ALIGNMENT, typ=x.type)
+                total = code.fadd(so_far, code.select(counts, x, x.type(None)))
+                code.store(total, pointer, align=STACK_ALIGNMENT)
             else:
                 code.store(x, code.offset(pointer, number, _tile_bytes(signature, array)), align=1)
     code.ret_void()

@@ -1,4 +1,4 @@
-"""The types that a kernel is generated for, and its body as a jaxpr over one tile."""
+"""The types that a kernel is generated for, and its body as a graph over one tile."""
 
 import dataclasses
 import functools
@@ -7,13 +7,13 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Primitive
 
+from pallas_kernels.graph import Graph
+from pallas_kernels.jax_internals import new_operation
 from pallas_kernels.task import BLOCK, Arrays, Body, Scalars, Task, Tile
 
-block_max_p, spread_p = Primitive("block_max"), Primitive("spread")
-block_max_p.def_abstract_eval(lambda x: x.update(shape=(x.size // BLOCK,)))
-spread_p.def_abstract_eval(lambda x: x.update(shape=(x.size * BLOCK,)))
+_block_max = new_operation("block_max", lambda x: x.update(shape=(x.size // BLOCK,)))
+_spread = new_operation("spread", lambda x: x.update(shape=(x.size * BLOCK,)))
 
 
 class Array(NamedTuple):
@@ -55,7 +55,7 @@ class Signature:
         return BLOCK * (2 if self.wide or any(x.per_block for x in self.operands) else 1)
 
     @property
-    def jaxpr(self) -> ClosedJaxpr:
+    def graph(self) -> Graph:
         """Takes the operands, the scalars, and each lane's index and whether it is real."""
         return _trace(self)[0]
 
@@ -74,17 +74,18 @@ class Signature:
 
 
 @functools.lru_cache(maxsize=256)
-def _trace(signature: Signature) -> tuple[ClosedJaxpr, tuple[Array, ...]]:
+def _trace(signature: Signature) -> tuple[Graph, tuple[Array, ...]]:
     def on_tile(operands: Arrays, scalars: Scalars, index: jax.Array, real: jax.Array) -> Arrays:
         def block_max(x: jax.Array) -> jax.Array:
-            return block_max_p.bind(jnp.where(real, x, np.int32(0)))
+            return _block_max(jnp.where(real, x, np.int32(0)))
 
-        return signature.body(operands, scalars, Tile(lambda: index, block_max, spread_p.bind))
+        return signature.body(operands, scalars, Tile(lambda: index, block_max, _spread))
 
     kind = jax.ShapeDtypeStruct
     operands = {x.name: kind((signature.lanes(x),), x.dtype) for x in signature.operands}
     scalars = {x.name: kind((), x.dtype) for x in signature.scalars}
     index, real = kind((signature.tile,), np.int32), kind((signature.tile,), bool)
-    jaxpr, results = jax.make_jaxpr(on_tile, return_shape=True)(operands, scalars, index, real)
+    graph = Graph(on_tile, operands, scalars, index, real)
     per_block = {x.name for x in signature.operands if x.per_block}
-    return jaxpr, tuple(Array(name, x.dtype, name in per_block) for name, x in results.items())
+    results = (Array(name, x.aval.dtype, name in per_block) for name, x in graph.outputs.items())
+    return graph, tuple(results)

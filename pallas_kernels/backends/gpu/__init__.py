@@ -36,7 +36,9 @@ def _is_ragged(task: Task) -> bool:
 def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
     if _is_ragged(task) and (task.shape[-1] < BLOCK or task.size // task.shape[-1] < WARPS):
         return f"ragged blocks need at least {WARPS} rows and {BLOCK} columns"
-    return limits.beyond_32_bits(task)
+    if _is_ragged(task) and task.shape[-1] * ragged.ROWS >= 2**31:
+        return "its rows end within a block, and are too long for 32-bit strides"
+    return limits.foreign_dtype(task)
 
 
 def drawback(task: Task, target: Target) -> str | None:

@@ -49,7 +49,7 @@ class _Cut:
 
     def window(self, ref: Any, start: jax.Array) -> Any:
         if self.blockwise:
-            return ref.at[pl.ds(lax.div(start, jnp.int32(BLOCK)), self.size // BLOCK)]
+            return ref.at[pl.ds(lax.div(start, start.dtype.type(BLOCK)), self.size // BLOCK)]
         return ref.at[start if self.size == 1 else pl.ds(start, self.size)]
 
     def load(self, ref: Any, start: jax.Array) -> jax.Array:
@@ -58,14 +58,14 @@ class _Cut:
         return memory.load(self.window(ref, start), layout)
 
     def index(self, task: Task, start: jax.Array) -> jax.Array:
-        local = start
         if self.blockwise:
             shape = (self.size // BLOCK, BLOCK)
-            local += memory.iota(shape, 0, self.layout) * BLOCK
-            local += memory.iota(shape, 1, self.layout)
+            within = memory.iota(shape, 0, self.layout) * BLOCK + memory.iota(shape, 1, self.layout)
         elif self.size > 1:
-            local += memory.iota((self.size,), 0, self.layout)
-        return memory.strided(task, local)
+            within = memory.iota((self.size,), 0, self.layout)
+        else:
+            return memory.strided(task, start)
+        return memory.strided(task, start + within.astype(start.dtype))
 
     def tile(self, index: jax.Array) -> Tile:
         if self.blockwise:
@@ -104,8 +104,8 @@ def _flatten(task: Task) -> Arrays:
 class _OwnArray:
     """The one array of a launch that a program works on."""
 
-    def __init__(self, program: jax.Array, tiles: tiling.Pass) -> None:
-        self._program, self._tiles = program, tiles
+    def __init__(self, program: jax.Array, tiles: tiling.Pass, dtype: np.dtype) -> None:
+        self._program, self._tiles, self._dtype = program, tiles, dtype
         passed = (lax.ge(program, np.int32(run.first_program)) for run in tiles.runs[1:])
         self.run = functools.reduce(lax.add, (x.astype(jnp.int32) for x in passed), jnp.int32(0))
 
@@ -113,7 +113,7 @@ class _OwnArray:
         """Calls `action(member, first element)` for this program's tile."""
 
         def branch(run: tiling.Run) -> T:
-            start = (self._program - run.first_program) * self._tiles.tile
+            start = (self._program - run.first_program).astype(self._dtype) * self._tiles.tile
             return action(run.member, start + run.first_element if run.first_element else start)
 
         return lax.switch(self.run, [functools.partial(branch, run) for run in self._tiles.runs])
@@ -156,6 +156,7 @@ def _update(
 ) -> list[Arrays]:
     first, plan = tasks[0], _plan(tasks, _LOADS_PER_THREAD)
     results = first.result_dtypes(table.example())
+    position_dtype = memory.position_dtype(tasks)
     places = [
         memory.places(_flatten(task), results, _flat_shape(task), in_place=in_place)
         for task in tasks
@@ -175,7 +176,7 @@ def _update(
                     jnp.int32(member),
                 )
 
-            own = _OwnArray(program, tiles)
+            own = _OwnArray(program, tiles, position_dtype)
             values, index, member = own.apply(load)
             tile = cut.tile(index)
             if cut.vector > 1 and not interpret:
@@ -192,7 +193,8 @@ def _update(
         pl.when(enabled if in_place else True)(lambda: _for_each_cut(program, plan, work))
 
     run = memory.launch(kernel, _programs(plan), fresh, name="update", interpret=interpret)
-    written = run(table.words, numbers, read_only)
+    with memory.allowing(position_dtype):
+        written = run(table.words, numbers, read_only)
     return [
         outputs | {name: jax.freeze(ref) for name, ref in refs.items()}
         for refs, outputs in zip(overwritten, written, strict=True)
@@ -203,6 +205,7 @@ def _update(
 def _add_up(tasks: list[Task], sums: Arrays, first: jax.Array, *, interpret: bool) -> Arrays:
     """Writes each program's sums into `sums`, from position `first` on."""
     plan = _plan(tasks, _LOADS_PER_THREAD_IN_A_SUM)
+    position_dtype = memory.position_dtype(tasks)
     refs = {name: jax.new_ref(x) for name, x in sums.items()}
 
     def kernel(program: jax.Array, first: Any, inputs: Any) -> None:
@@ -210,14 +213,16 @@ def _add_up(tasks: list[Task], sums: Arrays, first: jax.Array, *, interpret: boo
             def load(member: int, start: jax.Array) -> Arrays:
                 return {name: cut.load(ref, start) for name, ref in inputs[member].items()}
 
-            values = _OwnArray(program, tiles).apply(load)
+            values = _OwnArray(program, tiles, position_dtype).apply(load)
             for name, x in tasks[0].body(values, {}, cut.tile(program)).items():
                 refs[name][first[0] + program] = x.sum() if x.ndim else x
 
         _for_each_cut(program, plan, work)
 
     run = memory.launch(kernel, _programs(plan), (), name="total", interpret=interpret)
-    run(first, [_flatten(task) for task in tasks])
+    flat = [_flatten(task) for task in tasks]
+    with memory.allowing(position_dtype):
+        run(first, flat)
     return {name: jax.freeze(ref) for name, ref in refs.items()}
 
 

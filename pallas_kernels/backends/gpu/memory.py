@@ -1,6 +1,7 @@
 """What the Mosaic GPU kernels share: global memory access, register layouts and the launch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import jax
@@ -62,10 +63,22 @@ def iota(shape: tuple[int, ...], axis: int, layout: Any) -> jax.Array:
     return plgpu.layout_cast(lax.broadcasted_iota(jnp.int32, shape, axis), layout)
 
 
+def position_dtype(tasks: Sequence[Task]) -> np.dtype:
+    """Positions take 64 bits only where they must, since that costs instructions."""
+    sizes = (x.size for task in tasks for x in task.elements.values())
+    return np.dtype("int64" if max(sizes) >= 2**31 else "int32")
+
+
+def allowing(dtype: np.dtype) -> AbstractContextManager[Any]:
+    return jax.enable_x64(True) if dtype.itemsize == 8 else nullcontext()
+
+
 def strided(task: Task, flat: jax.Array) -> jax.Array:
     """Positions under the task's strides, from flat positions in its own arrays."""
-    jumps = tiling.index_jumps(task.shape, task.strides or ())
-    return sum((lax.div(flat, jnp.int32(period)) * wrap_int32(by) for period, by in jumps), flat)
+    index = flat.astype(jnp.int32)
+    for period, jump in tiling.index_jumps(task.shape, task.strides or ()):
+        index += lax.div(flat, flat.dtype.type(period)).astype(jnp.int32) * wrap_int32(jump)
+    return index
 
 
 def flat_layout(vector: int) -> Any:

@@ -18,7 +18,7 @@ from pallas_kernels.backends.gpu.memory import WARPS
 from pallas_kernels.backends.scalar_table import ScalarTable
 from pallas_kernels.task import BLOCK, Arrays, Task
 
-_ROWS = 32
+ROWS = 32
 
 
 @functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
@@ -28,9 +28,10 @@ def update(
     """Runs a task of at least `WARPS` rows and `BLOCK` columns."""
     width = task.shape[-1]
     height = task.size // width
-    tall = min(_ROWS, height // WARPS * WARPS)
+    tall = min(ROWS, height // WARPS * WARPS)
     down, across = height // tall, width // BLOCK
     layout = memory.blocks_layout(vector=1)
+    position_dtype = memory.position_dtype([task])
 
     results = task.result_dtypes(table.example())
     arrays = {name: x.reshape(height, -1) for name, x in task.operands.items()}
@@ -55,8 +56,11 @@ def update(
             )
 
         old = {name: load(name, ref) for name, ref in sources.items()}
-        flat = rows * width + columns
-        whole = memory.blocks_tile(tall, layout, lambda: memory.strided(task, flat))
+
+        def index() -> jax.Array:
+            return memory.strided(task, rows.astype(position_dtype) * width + columns)
+
+        whole = memory.blocks_tile(tall, layout, index)
         tile = whole._replace(block_max=lambda x: whole.block_max(jnp.where(own, x, 0)))
         own_block = whole.block_max(own.astype(jnp.int32)) > 0
         new = task.body(old, scalars, tile)
@@ -80,6 +84,7 @@ def update(
                 update_window(i + lax.div(n, wide), j + lax.rem(n, wide), *refs, scalars, enabled)
 
     run = memory.launch(kernel, down * across, fresh, name="update_rows", interpret=interpret)
-    written = run(table.words, number, read_only)
+    with memory.allowing(position_dtype):
+        written = run(table.words, number, read_only)
     written |= {name: jax.freeze(ref) for name, ref in overwritten.items()}
     return {name: x.reshape(*task.shape[:-1], -1) for name, x in written.items()}

@@ -11,9 +11,9 @@ from collections.abc import Iterable
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, Literal
 
 from pallas_kernels.backends.xla.whole import evaluate
+from pallas_kernels.graph import Graph
 from pallas_kernels.task import Arrays, Scalars, Task
 
 FEWEST_TO_ORDER = 2**16
@@ -32,14 +32,14 @@ def computed_once(scalar: jax.Array) -> jax.Array:
     return lax.div(scalar, _true_after([scalar]).astype(scalar.dtype))
 
 
-def _operands_read(jaxpr: Jaxpr, names: list[str], *, through_results: bool) -> list[set[str]]:
+def _operands_read(graph: Graph, *, through_results: bool) -> dict[str, set[str]]:
     """For each result, the operands that it depends on."""
-    reads = {x: {name} for x, name in zip(jaxpr.invars, names, strict=False)}
-    for equation in jaxpr.eqns:
-        inputs = [x for x in equation.invars if not isinstance(x, Literal)]
-        sources = [reads.get(x, set()) for x in inputs if through_results or x not in jaxpr.outvars]
-        reads |= dict.fromkeys(equation.outvars, set().union(*sources))
-    return [set() if isinstance(x, Literal) else reads.get(x, set()) for x in jaxpr.outvars]
+    reads = {node: {name} for name, node in graph.inputs[0].items()}
+    results = set(graph.outputs.values())
+    for step in graph.steps:
+        inputs = [x for x in step.inputs if through_results or x not in results]
+        reads |= dict.fromkeys(step.outputs, set().union(*(reads.get(x, ()) for x in inputs)))
+    return {name: reads.get(node, set()) for name, node in graph.outputs.items()}
 
 
 def _written_last(task: Task, scalars: Scalars) -> set[str]:
@@ -48,12 +48,12 @@ def _written_last(task: Task, scalars: Scalars) -> set[str]:
     def on_operands(operands: Arrays, scalars: Scalars) -> Arrays:
         return evaluate(task.with_operands(operands), scalars)
 
-    closed, results = jax.make_jaxpr(on_operands, return_shape=True)(task.operands, scalars)
-    reads = functools.partial(_operands_read, closed.jaxpr, sorted(task.operands))
+    graph = Graph(on_operands, task.operands, scalars, opens=lambda _: False)
+    results = graph.outputs
     # A loop that needs another result reads it from memory.
-    in_loop = dict(zip(results, reads(through_results=False), strict=True))
+    in_loop = _operands_read(graph, through_results=False)
     last: set[str] = set()
-    for name, needs in zip(results, reads(through_results=True), strict=True):
+    for name, needs in _operands_read(graph, through_results=True).items():
         readers = {other for other in results if other != name and name in in_loop[other]}
         if readers and not readers & needs:
             last |= needs & results.keys()

@@ -1,0 +1,83 @@
+"""A small update with which a kernel shows, on its device, that it computes what XLA does."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from pallas_kernels.backends import Backend
+from pallas_kernels.backends.xla.whole import evaluate
+from pallas_kernels.target import Target
+from pallas_kernels.task import (
+    ENABLED,
+    Arrays,
+    Scalars,
+    Task,
+    Tile,
+    add,
+    blocks_shape,
+    of_task,
+    row_major_strides,
+)
+
+# Whole tiles and every size of end; whole blocks; and rows that end within a block.
+_SAMPLES = (((37, 131), False), ((32, 128), True), ((9, 77), True))
+_TOLERANCE = 1e-4  # Far above any difference in rounding, and far below one in the formula.
+
+
+def _update(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+    """Uses each kind of operation that an optimizer and its formats do."""
+    grad = operands["grad"].astype(jnp.float32)
+    mu = operands["mu"] + grad
+    param = operands["param"] - scalars["rate"] * tile.divide(mu, jnp.sqrt(grad * grad + 1))
+    code = ((tile.index() * 0x3779B1) >> 26) ^ operands["code"].astype(jnp.int32)
+    results = {"param": param, "mu": mu}
+    if "scale" in operands:
+        results["scale"] = tile.block_max(jnp.abs(code)).astype(jnp.int16)
+        code = jnp.where(grad > 0, code, tile.spread(operands["scale"].astype(jnp.int32)))
+    return results | {"code": code.astype(jnp.int8)}
+
+
+def _square(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+    return {"square": operands["mu"] * operands["mu"]}
+
+
+def sample() -> tuple[list[Task], Scalars]:
+    """The tasks and their scalars, as NumPy arrays."""
+    random = np.random.default_rng(0)
+
+    def values(shape: tuple[int, ...], dtype: Any) -> Any:
+        return random.uniform(-9, 9, shape).astype(dtype)
+
+    dtypes = {"param": np.float32, "mu": np.float32, "grad": jnp.bfloat16, "code": np.int8}
+    tasks = [
+        Task(
+            elements={name: values(shape, dtype) for name, dtype in dtypes.items()},
+            blocks={"scale": values(blocks_shape(shape), np.int16)} if has_blocks else {},
+            body=_update,
+            strides=row_major_strides(shape),
+            number=number,
+        )
+        for number, (shape, has_blocks) in enumerate(_SAMPLES)
+    ]
+    scalars: Any = {"rate": values((len(tasks),), np.float32), ENABLED: np.True_}
+    return tasks, scalars
+
+
+def both_ways(kernel: Backend, target: Target, tasks: list[Task], scalars: Scalars) -> Any:
+    """The kernel's results and XLA's."""
+    to_sum = Task({"mu": tasks[0].elements["mu"]}, {}, _square)
+    kernels = [*kernel.run(tasks, scalars, target), add(kernel.sums([to_sum], target))]
+    xlas = [evaluate(task, of_task(scalars, task.number)) for task in tasks]
+    return kernels, [*xlas, jax.tree.map(jnp.sum, evaluate(to_sum, {}))]
+
+
+def difference(kernels: list[Arrays], xlas: list[Arrays]) -> str | None:
+    """Where the results of `both_ways` differ, if they do."""
+    for found, expected in zip(kernels, xlas, strict=True):
+        for name, x in expected.items():
+            wrong = ~np.isclose(found[name], x, rtol=_TOLERANCE, atol=_TOLERANCE)
+            if wrong.any():
+                return f"{wrong.sum()} of {wrong.size} values of {name} differ from XLA's"
+    return None

@@ -1,13 +1,13 @@
-"""The public factories. They hold signatures and documentation, and no maths."""
+"""The public factories. They hold signatures and documentation, and hand their arguments on."""
 
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_ext._frontend import checks
-from optax_ext._frontend.descent import checked_descent, keeps_tree_functions
-from optax_ext._frontend.options import Switches, checked_guards, checked_request, checked_storage
+from optax_ext._frontend.optax_internals import keeps_tree_functions
 from optax_ext._frontend.trees import PyTree
-from optax_ext._transformation import transformation
+from optax_ext._optimizer import optimizer
+from optax_ext._optimizer.descent import Descent
 from optax_ext.rules.adadelta import Adadelta
 from optax_ext.rules.adam import Adam
 
@@ -93,16 +93,7 @@ def adam(
         >>> print(f"{params[0]:.3f} {params[1]:.3f}")
         0.900 1.100
     """
-    return transformation(
-        _adam_rule(amsgrad, nesterov, convention),
-        {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
-        checked_descent(learning_rate, weight_decay, mask, lr_scale),
-        checked_storage(master_weights, state_dtype, rounding, mu=mu_dtype),
-        checked_guards(clip_norm, skip_nonfinite, skip_above),
-        checked_request(backend, interpret),
-        Switches(maximize, per_leaf_count, lazy),
-        seed,
-    )
+    return optimizer(_adam_rule(amsgrad, nesterov, convention), locals(), Descent.of(locals()))
 
 
 @keeps_tree_functions
@@ -138,16 +129,8 @@ def adamw(
     d = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
     p = p - learning_rate * (d + weight_decay * p)
     """
-    return transformation(
-        _adam_rule(amsgrad, nesterov, convention),
-        {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
-        checked_descent(learning_rate, weight_decay, mask, lr_scale, decoupled=True),
-        checked_storage(master_weights, state_dtype, rounding, mu=mu_dtype),
-        checked_guards(clip_norm, skip_nonfinite, skip_above),
-        checked_request(backend, interpret),
-        Switches(maximize, per_leaf_count, lazy),
-        seed,
-    )
+    descent = Descent.of(locals(), decoupled=True)
+    return optimizer(_adam_rule(amsgrad, nesterov, convention), locals(), descent)
 
 
 def scale_by_adam(
@@ -173,16 +156,7 @@ def scale_by_adam(
     interpret: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction `d` of `adamw`, with no rate, sign or decay. `adam` lists the arguments."""
-    return transformation(
-        _adam_rule(amsgrad, nesterov, convention),
-        {"b1": b1, "b2": b2, "eps": eps, "eps_root": eps_root},
-        None,
-        checked_storage(None, state_dtype, rounding, mu=mu_dtype),
-        checked_guards(clip_norm, skip_nonfinite, skip_above),
-        checked_request(backend, interpret),
-        Switches(maximize, per_leaf_count, lazy),
-        seed,
-    )
+    return optimizer(_adam_rule(amsgrad, nesterov, convention), locals())
 
 
 @keeps_tree_functions
@@ -228,17 +202,8 @@ def adadelta(
         >>> print(params.round(5))
         [-0.00316]
     """
-    rate = 1.0 if learning_rate is None else learning_rate
-    return transformation(
-        Adadelta(),
-        {"rho": rho, "eps": eps},
-        checked_descent(rate, weight_decay, weight_decay_mask, lr_scale, "weight_decay_mask"),
-        checked_storage(master_weights, state_dtype, rounding),
-        checked_guards(clip_norm, skip_nonfinite, skip_above),
-        checked_request(backend, interpret),
-        Switches(maximize, per_leaf_count, lazy),
-        seed,
-    )
+    learning_rate = 1.0 if learning_rate is None else learning_rate
+    return optimizer(Adadelta(), locals(), Descent.of(locals()))
 
 
 def scale_by_adadelta(
@@ -258,13 +223,4 @@ def scale_by_adadelta(
     interpret: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """The direction `d` of `adadelta`, with no rate, sign or decay, and with its arguments."""
-    return transformation(
-        Adadelta(),
-        {"rho": rho, "eps": eps},
-        None,
-        checked_storage(None, state_dtype, rounding),
-        checked_guards(clip_norm, skip_nonfinite, skip_above),
-        checked_request(backend, interpret),
-        Switches(maximize, per_leaf_count, lazy),
-        seed,
-    )
+    return optimizer(Adadelta(), locals())

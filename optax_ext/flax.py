@@ -8,11 +8,11 @@ from flax import nnx
 from flax.training import train_state
 
 from optax_ext._frontend.options import STEP_ARGUMENTS
-from optax_ext._frontend.places import in_device_memory
 from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_variable
 from optax_ext._step.masters import read_masters
 from optax_ext._step.metrics import Metrics
 from optax_ext._step.step import step, step_with_metrics
+from pallas_kernels.places import in_device_memory
 
 __all__ = ["Optimizer", "TrainState"]
 

@@ -23,7 +23,7 @@ class Node:
 
     @property
     def operation(self) -> str | None:
-        return self.step and self.step.equation.name
+        return self.step.equation.name if self.step else None
 
     @property
     def inputs(self) -> Sequence["Node"]:
@@ -72,24 +72,30 @@ class Graph:
         self._shares = shares
         self._known: dict[Hashable, Node] = {}
         self.steps: list[Step] = []
+        self.is_readable = True
         leaves, structure = jax.tree.flatten(args)
         inputs = [Node(jax.typeof(x), x) for x in leaves]
 
         def run_whole(*values: Any) -> list[Any]:
-            return jax.tree.leaves(function(*structure.unflatten(values)))
+            return jax.tree.leaves(function(*jax.tree.unflatten(structure, values)))
 
         try:
             outputs = self.add(jaxpr, inputs)
         except jax_internals.MOVED:
+            self.is_readable = False
             avals = [jax.typeof(x) for x in jax.tree.leaves(results)]
             self.steps = [Step(Equation("an unreadable trace", {}, avals, run_whole), inputs)]
             outputs = self.steps[0].outputs
-        self.inputs = structure.unflatten(inputs)
-        self.outputs = jax.tree.structure(results).unflatten(outputs)
+        self.inputs = jax.tree.unflatten(structure, inputs)
+        self.outputs = jax.tree.unflatten(jax.tree.structure(results), outputs)
 
     def add(self, jaxpr: Jaxpr, inputs: Sequence[Node]) -> list[Node]:
         """Appends the steps of a function, and returns its results."""
         return jax_internals.interpret(jaxpr, inputs, constant=self._constant, apply=self._apply)
+
+    def branches(self, cond: Step) -> list[list[Node]]:
+        """The results of each branch. Their steps are appended, but nothing depends on them."""
+        return [self.add(branch, cond.inputs[1:]) for branch in cond.equation.branches]
 
     def _constant(self, aval: Any, value: Any) -> Node:
         if isinstance(value, jax.Array) or aval.ndim:

@@ -45,10 +45,14 @@ class Equation(NamedTuple):
     """The types of its results."""
     run: Callable[..., Sequence[jax.Array]]
     has_effects: bool = False
-    callee: Jaxpr | None = None
+    callee: Jaxpr = None
     """The function that it calls, if that is all that it does."""
     branches: Sequence[Jaxpr] = ()
     """Those of a `cond`, which take its inputs after the first."""
+
+
+def _body(jaxpr: Jaxpr) -> Any:
+    return jaxpr.jaxpr if hasattr(jaxpr, "jaxpr") else jaxpr
 
 
 def _is_literal(variable: Any) -> bool:
@@ -76,7 +80,7 @@ def _equation(eqn: Any) -> Equation:
 
 
 def equations(jaxpr: Jaxpr) -> Iterator[Equation]:
-    return map(_equation, getattr(jaxpr, "jaxpr", jaxpr).eqns)
+    return map(_equation, _body(jaxpr).eqns)
 
 
 def interpret(
@@ -90,7 +94,7 @@ def interpret(
 
     It raises one of `MOVED` if jaxprs have changed.
     """
-    body = getattr(jaxpr, "jaxpr", jaxpr)
+    body = _body(jaxpr)
     values = dict(zip(body.invars, args, strict=True))
     for variable, value in zip(body.constvars, getattr(jaxpr, "consts", ()), strict=True):
         values[variable] = constant(variable.aval, value)
@@ -193,7 +197,7 @@ def _producer(x: Value) -> Operation | None:
         return operation
     if not isinstance(x, _Inner):
         position = _position_among_results(eqn, x.val)  # type: ignore[attr-defined]
-    callee = getattr(eqn.params["jaxpr"], "jaxpr", eqn.params["jaxpr"])
+    callee = _body(eqn.params["jaxpr"])
     return _producer(_Inner(callee.outvars[position], callee, operation.input))
 
 

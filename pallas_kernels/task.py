@@ -19,6 +19,9 @@ BLOCK = 32
 ENABLED = "enabled"
 """The boolean scalar that, where present and false, leaves every array as it was."""
 
+STATIC = {"static": True}
+"""The metadata of a dataclass field that is no operand."""
+
 Arrays = dict[str, jax.Array]
 Scalars = dict[str, jax.Array]
 """Each entry has shape (), or holds one value for each `Task.number`."""
@@ -78,14 +81,14 @@ class Task:
 
     elements: Arrays
     blocks: Arrays
-    body: Body = dataclasses.field(metadata={"static": True})
-    strides: tuple[int, ...] | None = dataclasses.field(default=None, metadata={"static": True})
+    body: Body = dataclasses.field(metadata=STATIC)
+    strides: tuple[int, ...] | None = dataclasses.field(default=None, metadata=STATIC)
     """Strides of the whole array that this is a shard of. None if the body needs no index."""
-    number: int = dataclasses.field(default=0, metadata={"static": True})
+    number: int = dataclasses.field(default=0, metadata=STATIC)
     """Which of the values of a per-task scalar is this task's."""
-    fusible: bool = dataclasses.field(default=False, metadata={"static": True})
+    fusible: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether XLA could fuse the body with what reads its results, and so move fewer bytes."""
-    source: Source = dataclasses.field(default=Source.ARGUMENT, metadata={"static": True})
+    source: Source = dataclasses.field(default=Source.ARGUMENT, metadata=STATIC)
 
     @property
     def shape(self) -> tuple[int, ...]:

@@ -1,12 +1,13 @@
 """A rule that only the tests have, written as "Adding a rule" in docs/architecture.md says."""
 
 import dataclasses
+import inspect
 
 import jax.numpy as jnp
 
-from optax_ext._frontend import options
-from optax_ext._frontend.descent import checked_descent
-from optax_ext._transformation import transformation
+import optax_ext
+from optax_ext._optimizer import optimizer
+from optax_ext._optimizer.descent import Descent
 from optax_ext.rules.base import Rule, Slot, average, state_type
 
 LionState = state_type("LionState", ("mu",), module=__name__)
@@ -27,22 +28,8 @@ class Lion(Rule):
         return sign, {"mu": average(slots["mu"], grad, scalars, "b2")}
 
 
-def lion(
-    learning_rate,
-    *,
-    master_weights="float32",
-    state_dtype=None,
-    rounding="stochastic",
-    backend="auto",
-    interpret=False,
-):
-    return transformation(
-        Lion(),
-        {"b1": 0.9, "b2": 0.99},
-        checked_descent(learning_rate, None, None, None),
-        options.checked_storage(master_weights, state_dtype, rounding),
-        options.Guards(),
-        options.checked_request(backend, interpret),
-        options.Switches(maximize=False, per_leaf_count=False, lazy=False),
-        seed=0,
-    )
+def lion(learning_rate, **options):
+    parameters = inspect.signature(optax_ext.adam).parameters
+    defaults = {name: parameter.default for name, parameter in parameters.items()}
+    arguments = defaults | dict(learning_rate=learning_rate, b2=0.99) | options
+    return optimizer(Lion(), arguments, Descent.of(arguments))

@@ -177,9 +177,21 @@ AWKWARD = {
 }
 
 
+ON_THE_KERNEL = {
+    "the weight itself",
+    "control flow",
+    "a jitted update",
+    "frozen leaves",
+    "accumulate",
+    "an average",
+}
+
+
 @pytest.mark.parametrize("name", AWKWARD)
-def test_what_no_kernel_takes_stays_with_xla(name, route):
+def test_awkward_updates_give_optaxs_values_on_the_expected_backend(name, route, on_cpu):
     params, plain = random_tree(SHAPES), AWKWARD[name]
+    backend = optax_ext.explain(fuse(plain), params).leaves[-1].backend
+    assert backend == ("cpu" if name in ON_THE_KERNEL else "xla")
     new, state = train(fuse(plain), params, gradients(3), route)
     tolerance = 2**-7 if "bfloat16" in name else 1e-5
     assert_close(
@@ -188,6 +200,12 @@ def test_what_no_kernel_takes_stays_with_xla(name, route):
         tolerance,
         3 * tolerance,
     )
+
+
+@pytest.mark.parametrize("dtype", ["int32", "bool"])
+def test_an_update_that_is_no_float_is_added(dtype, route):
+    tx = fuse(elementwise(lambda g, p: (g > 0).astype(dtype)))
+    assert_close(train(tx, jnp.ones(2), [jnp.array([1.0, -1.0])], route)[0], jnp.array([2.0, 1.0]))
 
 
 def test_an_effect_inside_tx_happens_once():

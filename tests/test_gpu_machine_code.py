@@ -126,7 +126,7 @@ def test_the_last_programs_of_a_huge_leaf_reach_its_end(shape, has_blocks, is_sh
         if kind.size == task.size:
             positions = memory.offsets(number, written=True)[::4] // 4
             expected = np.dot(strides, np.unravel_index(positions, shape)).astype(np.int32)
-            assert positions[0] >= 2**31
+            assert positions[-1] > 2**31
             assert_identical(memory.buffer(number).view(np.int32)[positions], expected)
 
 

@@ -26,6 +26,14 @@ def torch():
     return __import__("torch") if os.environ.get("REQUIRE_TORCH") else pytest.importorskip("torch")
 
 
+def test_radams_state_is_not_taken_for_adams(torch):
+    weight = torch.ones(2, requires_grad=True)
+    optimizer, weight.grad = torch.optim.RAdam([weight]), torch.ones(2)
+    optimizer.step()
+    with pytest.raises(ValueError, match="RAdam"):
+        interop.from_torch(optimizer.state_dict(), optax_ext.adam(0.1), [jnp.ones(2)])
+
+
 @pytest.mark.parametrize("rule", ["AdamW", "Adadelta"])
 def test_a_pytorch_run_continues_here_and_goes_back(torch, rule):
     x = np.random.default_rng(0).normal(size=(300, 16, 5)).astype(np.float32)

@@ -61,7 +61,7 @@ def cannot_be_traced(patch):
 
 def cannot_be_lowered(patch):
     """It passes the self-check, and then fails deep inside functions that are half written."""
-    Request().choose(proof.sample()[0][0], {}, Target("cpu", jax.devices("cpu")[0]))
+    trust.prove("cpu", Target("cpu", jax.devices("cpu")[0]), forced=True)
     unknown = jax.jit(jax.jit(jax_internals.new_operation("unknown", lambda x: x)))
     run = cpu.run
     patch.setattr(cpu, "run", lambda *args: jax.tree.map(unknown, run(*args)))
@@ -96,7 +96,7 @@ def test_auto_gives_the_right_weights_and_one_warning(fault, explains_first, mon
                 assert_close(train(factory(), PARAMS, [PARAMS])[0], 0.9 * PARAMS)
             (leaf,) = optax_ext.explain(factory(), PARAMS).leaves
             assert leaf.backend == "xla"
-            assert leaf.reason in str(caught[0].message)
+            assert leaf.reason.partition("; fused")[0] in str(caught[0].message)
     assert len(caught) == 1
 
 

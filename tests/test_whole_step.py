@@ -21,8 +21,7 @@ from benchmarks.compiled import (
 from benchmarks.models import MODELS
 from benchmarks.optax_factories import clipped
 from benchmarks.storage import COMPACT
-from optax_ext._frontend import origin
-from pallas_kernels import dispatch
+from pallas_kernels import dispatch, origin
 from tests.helpers import EACH_CHIP, assert_close, random_tree
 
 OURS = {

@@ -1,7 +1,9 @@
 """`step` reaches our transformations through Optax's wrappers, whatever ran before."""
 
 import functools
+import gc
 import warnings
+import weakref
 
 import jax
 import jax.numpy as jnp
@@ -145,3 +147,42 @@ def test_step_equals_update_in_random_nestings(seed):
             params, state = call(random_tree(SHAPES, seed=number), state, params, **extra)
         results.append((params, state))
     assert_close(*results)
+
+
+@pytest.mark.filterwarnings("error")
+def test_flatten_keeps_16_bit_weights_moving_and_gets_no_warning():
+    tx, params = optax.flatten(optax_ext.adam(1e-3)), [ONE.astype("bfloat16")] * 2
+    assert_close(repeat(tx, params, params, 100)[0], [0.9 * ONE] * 2, rtol=2**-8)
+    with pytest.warns(UserWarning, match="small steps are lost"):
+        train(optax.chain(tx, optax.scale(0.5)), params, [params])
+
+
+def test_eager_steps_keep_only_the_latest_transformations_alive():
+    references = []
+    for _ in range(20):
+        tx = optax_ext.adam(0.1, backend="xla")
+        references.append(weakref.ref(tx.update.__self__))
+        optax_ext.step(tx, ONE, tx.init(ONE), ONE)
+    gc.collect()
+    assert [reference() for reference in references[:4]] == [None] * 4
+
+
+def test_nested_windows_trace_their_optimizer_once_more_for_each_level():
+    def traces(depth):
+        seen = []
+        tx = optax.stateless(lambda grads, _: seen.append(1) or grads)
+        for _ in range(depth):
+            tx = optax.chain(optax_ext.accumulate(tx, 2))
+        jax.eval_shape(functools.partial(optax_ext.step_with_metrics, tx), ONE, tx.init(ONE), ONE)
+        return len(seen)
+
+    assert [traces(depth) for depth in (1, 5)] == [3, 7]
+
+
+def test_map_params_works_where_it_cannot_be_seen(monkeypatch):
+    monkeypatch.setattr("optax_ext._step.parts.being_mapped", lambda: None)
+    for dtype in "float32", "bfloat16":
+        tx = optax_ext.adam(0.1)
+        state = tx.init(ONE.astype(dtype))
+        mapped = optax.tree.map_params(tx, lambda x: x + 1, state)
+        assert_identical(mapped, jax.tree.map(lambda x: x + 1 if x.ndim else x, state))

@@ -1,6 +1,6 @@
 """Checks of single arguments. Traced values pass, since nothing is known about them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import jax
@@ -48,25 +48,25 @@ def single(value: object) -> object:
     return value[0] if isinstance(value, np.ndarray | jax.Array) and value.shape == (1,) else value
 
 
-def non_negative(name: str, value: object, remedy: str = "") -> Number:
+def _such_that(name: str, value: object, holds: Callable[[float], bool], demand: str) -> Number:
     value = scalar(name, value)
-    if not isinstance(value, jax.core.Tracer) and not 0 <= float(value) < np.inf:
-        raise ValueError(f"{name}={value} must be finite and at least 0. {remedy}".strip())
+    if not isinstance(value, jax.core.Tracer) and not holds(float(value)):
+        raise ValueError(f"{name}={value} {demand}".strip())
     return value
+
+
+def non_negative(name: str, value: object, remedy: str = "") -> Number:
+    demand = f"must be finite and at least 0. {remedy}"
+    return _such_that(name, value, lambda x: 0 <= x < np.inf, demand)
 
 
 def positive(name: str, value: object) -> Number:
-    value = scalar(name, value)
-    if not isinstance(value, jax.core.Tracer) and not float(value) > 0:
-        raise ValueError(f"{name}={value} must be above 0. Pass None to go without.")
-    return value
+    return _such_that(name, value, lambda x: x > 0, "must be above 0. Pass None to go without.")
 
 
 def count(name: str, value: object) -> Number:
-    value = scalar(name, value)
-    if not isinstance(value, jax.core.Tracer) and not (value >= 1 and value % 1 == 0):
-        raise ValueError(f"{name}={value} counts calls. Pass a whole number of at least 1.")
-    return value
+    demand = "counts calls. Pass a whole number of at least 1."
+    return _such_that(name, value, lambda x: x >= 1 and x % 1 == 0, demand)
 
 
 def transformation(tx: object) -> optax.GradientTransformation:
@@ -83,10 +83,8 @@ def decay_rate(name: str, value: object) -> Number:
             "bfloat16). Pass a float32; with optax.inject_hyperparams, set "
             "hyperparam_dtype=jnp.float32."
         )
-    value = scalar(name, value)
-    if not isinstance(value, jax.core.Tracer) and not 0 <= float(value) < 1:
-        raise ValueError(f"{name}={value} is a decay rate: pass a value from 0 up to, but not, 1.")
-    return value
+    demand = "is a decay rate: pass a value from 0 up to, but not, 1."
+    return _such_that(name, value, lambda x: 0 <= x < 1, demand)
 
 
 def seed(value: object) -> np.uint32 | jax.Array:

@@ -4,9 +4,10 @@ import dataclasses
 import difflib
 import warnings
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
@@ -17,15 +18,15 @@ from pallas_kernels.dispatch import Request
 STEP_ARGUMENTS = ("grad_scale", "skip_update", "found_inf")
 
 
-def handed_on(extra: Mapping[str, object]) -> dict[str, object]:
+Arguments = Mapping[str, Any]
+"""Those of a public factory, by name."""
+Extra = Mapping[str, object]
+"""The extra arguments of one call of `update`."""
+
+
+def handed_on(extra: Extra) -> Extra:
     """What a wrapper passes on, once it has acted on the step's own arguments."""
     return {name: x for name, x in extra.items() if name not in STEP_ARGUMENTS}
-
-
-class Switches(NamedTuple):
-    maximize: bool
-    per_leaf_count: bool
-    lazy: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,6 @@ class Options:
 
     rule: Rule
     storage: Storage
-    request: Request
     maximize: bool
     per_leaf_count: bool
     lazy: bool
@@ -60,7 +60,7 @@ class Guards:
     def needs_norm(self) -> bool:
         return self.skip_nonfinite or self.clip_norm is not None or self.skip_above is not None
 
-    def for_call(self, extra: Mapping[str, object]) -> "Guards":
+    def for_call(self, extra: Extra) -> "Guards":
         """These guards, with the extra arguments of one call of `update`."""
         for name in extra.keys() - {*STEP_ARGUMENTS, "shardings"}:
             for meant in difflib.get_close_matches(name, [*STEP_ARGUMENTS, "shardings"], 1, 0.82):
@@ -74,45 +74,55 @@ class Guards:
         )
 
 
-def checked_guards(clip_norm: object, skip_nonfinite: object, skip_above: object) -> Guards:
-    return Guards(
-        checks.flag("skip_nonfinite", skip_nonfinite),
-        None if clip_norm is None else checks.positive("clip_norm", clip_norm),
-        None if skip_above is None else checks.positive("skip_above", skip_above),
-    )
+class Settings(NamedTuple):
+    """The options that the factories and `fuse` share."""
+
+    storage: Storage
+    guards: Guards
+    request: Request
+    seed: np.uint32 | jax.Array
+
+    @classmethod
+    def of(cls, arguments: Arguments) -> "Settings":
+        limits = {k: arguments[k] for k in ("clip_norm", "skip_above") if arguments[k] is not None}
+        guards = Guards(
+            skip_nonfinite=checks.flag("skip_nonfinite", arguments["skip_nonfinite"]),
+            **{name: checks.positive(name, limit) for name, limit in limits.items()},  # type: ignore[arg-type]
+        )
+        request = _checked_request(arguments["backend"], arguments["interpret"])
+        return cls(_checked_storage(arguments), guards, request, checks.seed(arguments["seed"]))
 
 
-def checked_request(backend: str, interpret: bool) -> Request:
+def _checked_request(backend: str, interpret: bool) -> Request:
     checks.one_of("backend", backend, ("auto", "xla", "cpu", "gpu", "tpu"))
     if checks.flag("interpret", interpret) and backend not in ("gpu", "tpu"):
         raise ValueError('interpret=True needs a Pallas kernel: pass backend="gpu" or "tpu".')
     return Request(backend, bool(interpret))
 
 
-def checked_storage(
-    master_weights: object, state_dtype: object, rounding: str, **slot_dtypes: object
-) -> Storage:
+def _checked_storage(arguments: Arguments) -> Storage:
+    def dtype(name: str, *allowed: str) -> str | None:
+        return checks.dtype_name(name, arguments.get(name), *allowed)
+
     floats = ("float64", "float32", "bfloat16", "float16", "complex64", "complex128")
-    names = {
-        slot: checks.dtype_name(f"{slot}_dtype", x, *floats) for slot, x in slot_dtypes.items()
-    }
+    rounding = checks.one_of("rounding", arguments["rounding"], ("stochastic", "nearest"))
     storage = Storage(
-        checks.dtype_name("master_weights", master_weights, "float32", "int16", "int8"),
-        checks.dtype_name("state_dtype", state_dtype, "float32", "bfloat16", "int8"),
-        checks.one_of("rounding", rounding, ("stochastic", "nearest")) == "stochastic",
-        tuple(names.items()),
+        master_weights=dtype("master_weights", "float32", "int16", "int8"),
+        state_dtype=dtype("state_dtype", "float32", "bfloat16", "int8"),
+        stochastic=rounding == "stochastic",
+        slot_dtypes=(("mu", dtype("mu_dtype", *floats)),),
     )
     if storage.state_dtype == "int8" and not storage.stochastic:
         warnings.warn(
             'state_dtype="int8" does not train well with rounding="nearest", which loses the '
             'small changes of the moments. Use rounding="stochastic".',
-            stacklevel=3,
+            stacklevel=5,
         )
     return storage
 
 
-def checked_hyperparameters(rule: Rule, given: Mapping[str, object]) -> dict[str, Number]:
-    hyper = {k: checks.non_negative(k, x) for k, x in given.items() if k not in rule.decay_rates}
+def checked_hyperparameters(rule: Rule, given: Arguments) -> dict[str, Number]:
+    hyper = {name: checks.non_negative(name, given[name]) for name in rule.terms}
     for name in rule.decay_rates:
         hyper[name] = checks.decay_rate(name, given[name])
         # Taken from a Python float, this keeps digits that float32 would lose.

@@ -2,24 +2,32 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 
+from optax_ext._frontend.optax_internals import as_given
 from optax_ext._frontend.row_grad import RowGrad
 
 PyTree = Any
 Leaf = Any
 """Whatever the user put in a tree: an array, a number, None or any other object."""
 
-GRADIENT_REMEDY = "Pass one gradient or None for each leaf."
+
+class Mismatch(ValueError):
+    """A tree is unlike the parameters, in a way that some transformations expect."""
 
 
 def _is_leaf(x: PyTree) -> bool:
     return x is None or isinstance(x, RowGrad)
+
+
+def _is_absent(x: PyTree) -> bool:
+    return x is None or isinstance(x, optax.MaskedNode)
 
 
 def is_variable(x: PyTree) -> bool:
@@ -40,6 +48,15 @@ def is_array(x: Leaf) -> bool:
 
 def is_inexact(x: Leaf) -> bool:
     return is_array(x) and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
+
+
+def type_of(x: Leaf) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype)
+
+
+def is_numeric(x: Leaf) -> bool:
+    """Whether this is an array, and not one of random keys."""
+    return is_array(x) and not jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.extended)
 
 
 def _bare(path: jax.tree_util.KeyPath) -> jax.tree_util.KeyPath:
@@ -84,17 +101,52 @@ class Tree:
     def paths(self) -> list[str]:
         return [jax.tree_util.keystr(key) or "(the root)" for key in self.keys]
 
-    @functools.cached_property
-    def _positions(self) -> dict[jax.tree_util.KeyPath, int]:
-        return {_bare(key): position for position, key in enumerate(self.keys)}
+    def owners(self, state: PyTree) -> list[int | None]:
+        """For each array of a state, the position of the leaf that it belongs to, if any.
 
-    def owner(self, path: jax.tree_util.KeyPath) -> int | None:
-        """The position of the leaf to which the entry of a state at this path belongs."""
-        ends = (_bare(path)[start:] for start in range(len(path) + 1))
-        return next((self._positions[end] for end in ends if end in self._positions), None)
+        It belongs to one if it lies in a tree of this structure, of which parts may be absent.
+        """
+        positions = unwrapped(self.build(range(len(self.leaves))))
+
+        def mirrored(node: PyTree) -> list[int | None] | None:
+            arrays, structure = jax.tree.flatten(node, is_leaf=_is_absent)
+            try:
+                pairs = zip(arrays, structure.flatten_up_to(positions), strict=True)  # type: ignore[attr-defined]
+            except (TypeError, ValueError):
+                return None
+            found = [position for x, position in pairs if not _is_absent(x)]
+            return found if all(isinstance(position, int) for position in found) else None
+
+        owners: list[int | None] = []
+        for node in jax.tree.leaves(unwrapped(state), is_leaf=lambda x: mirrored(x) is not None):
+            owners += [None] if (found := mirrored(node)) is None else found
+        return owners
+
+    def with_state_where(self, condition: Callable[[Leaf], bool], state: PyTree) -> list[Leaf]:
+        """The leaves, each replaced by any array of its state that has its shape and qualifies."""
+        leaves = list(self.leaves)
+        arrays = jax.tree.leaves(state)
+        if any(map(condition, arrays)):
+            for x, owner in zip(arrays, self.owners(state), strict=True):
+                if owner is not None and condition(x) and x.shape == np.shape(leaves[owner]):
+                    leaves[owner] = x
+        return leaves
 
     def build(self, leaves: Iterable[Leaf]) -> PyTree:
         return self.structure.unflatten(leaves)
+
+    def filled(self, leaves: Mapping[int, Leaf]) -> PyTree:
+        """The tree, with these leaves at these positions."""
+        return self.build(leaves.get(position, x) for position, x in enumerate(self.leaves))
+
+    def option(self, name: str, option: PyTree, params: PyTree) -> list[Leaf]:
+        """Each leaf's value in a tree prefix, or in the one that a function of `params` gives."""
+        option = as_given(option)
+        # An Equinox module can be called, but here it is a tree.
+        if callable(option) and all(map(callable, jax.tree.leaves(option))):
+            option = option(params)
+        remedy = "Pass a prefix of the parameters' tree, or a function that returns one."
+        return self.spread(option, name, remedy)
 
     def leaves_of(self, other: PyTree, name: str, remedy: str) -> list[Leaf]:
         """The leaves of a tree of this structure, in which None may stand for a whole subtree."""
@@ -105,7 +157,7 @@ class Tree:
         stumps = set(given.names) - set(self.names)
         for path, own, leaf in zip(given.paths, given.names, given.leaves, strict=True):
             if own in stumps and leaf is not None:
-                raise ValueError(
+                raise Mismatch(
                     f"{name} has one leaf at {path}, where params has a subtree. {remedy}"
                 )
         return values
@@ -117,7 +169,7 @@ class Tree:
         try:
             subtrees = given.structure.flatten_up_to(own.build(own.leaves))
         except (TypeError, ValueError) as error:
-            raise ValueError(
+            raise Mismatch(
                 f"{name} does not match params: {own._difference(given)}. {remedy}"
             ) from error
         return [

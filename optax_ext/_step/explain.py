@@ -3,20 +3,22 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 import jax
 import optax
 from jax.sharding import AbstractMesh, Sharding
 
-from optax_ext._frontend.places import in_device_memory
+from optax_ext._driver.listener import Work
+from optax_ext._driver.plan import is_trainable
 from optax_ext._frontend.trees import PyTree, Tree, is_array, is_inexact
-from optax_ext._step.listener import Work
+from optax_ext._step.application import Application, shardings_by_path
 from optax_ext._step.masters import check_one_keeper
-from optax_ext._step.rehearsal import Application, shardings_by_path
+from optax_ext._step.rehearsal import writers_of
 from optax_ext.formats.weight import UPDATE
 from pallas_kernels.dispatch import Choice, foresee
+from pallas_kernels.places import in_device_memory
 from pallas_kernels.target import Target
 from pallas_kernels.task import Body, Source
 
@@ -44,20 +46,19 @@ class Report:
             ("leaves", "parameters", "state bytes", "dtype", "backend", "why")
         ]
         for likeness, entries in groups.items():
-            names = entries[0].path + f" and {len(entries) - 1} more" * (len(entries) > 1)
+            more = f" and {len(entries) - 1} more" if len(entries) > 1 else ""
+            names = entries[0].path + more
             table.append((names, *(f"{total:,}" for total in _totals(entries)), *likeness))
         widths = [max(map(len, column)) for column in zip(*table, strict=True)]
         lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        (size, state), counts = (
-            _totals([*self.leaves]),
-            collections.Counter(x.backend for x in self.leaves),
-        )
+        size, state = _totals(self.leaves)
+        counts = collections.Counter(x.backend for x in self.leaves)
         backends = ", ".join(f"{count} {backend}" for backend, count in counts.items())
         total = f"{size:,} parameters, {state:,} bytes of state ({state / max(size, 1):.2f} each)"
         return "\n".join([f"{total}; leaves: {backends or 'none'}", *lines])
 
 
-def _totals(entries: list[Entry]) -> tuple[int, int]:
+def _totals(entries: Sequence[Entry]) -> tuple[int, int]:
     return sum(math.prod(x.shape) for x in entries), sum(x.state_bytes for x in entries)
 
 
@@ -70,28 +71,34 @@ def _devices(params: Tree, shardings: PyTree) -> list[jax.Device]:
     return [*devices] or [jax.devices(default)[0] if isinstance(default, str | None) else default]
 
 
-def _choice(work: Work, devices: list[jax.Device], *, may_follow_product: bool) -> Choice:
+def _choice(
+    work: Work, devices: list[jax.Device], tried: set[Hashable], *, may_fuse: bool
+) -> Choice:
+    """`tried` has the kinds of task that were lowered already."""
     job, placement = work.job, work.job.runs_on
-    shard = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(placement.local_shape(x.shape), x.dtype), job
-    )
+    shard = jax.tree.map(lambda x: x.update(shape=placement.local_shape(x.shape)), job)
+    scalars = work.scalars.flat()
     partitioned = len(devices) > 1 and not placement.needs_shard_map
     target = Target.of_device(devices[0], partitioned=partitioned, interpret=work.request.interpret)
     task, _ = shard.task(0, work.request)
-    choice = foresee(work.request, task, work.scalars.flat(), target, lowers=True)
-    if may_follow_product:
-        fused = work.request.choose(
-            dataclasses.replace(task, source=Source.PRODUCT), work.scalars.flat(), target
-        )
-        if fused != choice:
+    choice = foresee(work.request, task, scalars, target, lowers=task.kind not in tried)
+    if choice.backend != "xla":
+        tried.add(task.kind)
+    if may_fuse:
+        after_product = dataclasses.replace(task, source=Source.PRODUCT)
+        if (fused := work.request.choose(after_product, scalars, target)) != choice:
             choice = Choice(choice.backend, f"{choice.reason}; but in a whole step, {fused.reason}")
     if work.note:
         choice = Choice(choice.backend, f"{choice.reason}; {work.note}")
-    if placement != job.placement:
+    if placement != job.plan.placement:
         return Choice(choice.backend, "its shards cut through blocks of 32 along the last axis")
     if UPDATE in job.results:
         return Choice(choice.backend, f"its update is applied in a second pass; {choice.reason}")
     return choice
+
+
+def _as_gradients(params: PyTree) -> PyTree:
+    return jax.tree.map(lambda x: None if is_inexact(x) and not is_trainable(x) else x, params)
 
 
 def explain(
@@ -118,39 +125,38 @@ def explain(
         A report to print. Its `leaves` has each leaf's `path`, `shape`, `dtype`, `backend`,
         `state_bytes` and `reason`.
     """
-    tree, choices, sizes = (
-        Tree.of(params),
-        dict[str, Choice](),
-        collections.defaultdict[str, dict[Body, int]](dict),
-    )
+    tree = Tree.of(params)
     devices = _devices(tree, shardings)
+    choices: dict[str, Choice] = {}
+    sizes = collections.defaultdict[str, dict[Body, int]](dict)
+    tried: set[Hashable] = set()
 
     def trace(params: PyTree) -> None:
         params = in_device_memory(params)
-        traced, grads = Tree.of(params), gradient_of(params) if gradient_of else params
-        by_path = shardings_by_path(traced, shardings)
-        state = tx.init(params)
-        check_one_keeper(state)
-        for call in Application(tx, grads, state, traced, by_path, extra).apply()[2]:
-            for work in call.work():
-                choices[work.path] = _choice(
-                    work, devices, may_follow_product=not (gradient_of or call.guards.needs_norm)
-                )
+        application = Application(
+            tx=tx,
+            grads=gradient_of(params) if gradient_of else _as_gradients(params),
+            state=tx.init(params),
+            params=params,
+            shardings=shardings_by_path(Tree.of(params), shardings),
+            extra=extra,
+        )
+        check_one_keeper(application.state)
+        for call in application.apply(writers_of(application)).calls:
+            may_fuse = not (gradient_of or call.guards.needs_norm)
+            for work in call.work:
+                choices[work.path] = _choice(work.abstract(), devices, tried, may_fuse=may_fuse)
                 # A wrapper may trace the same call twice.
                 sizes[work.path][work.job.body] = work.state_bytes
 
     jax.eval_shape(trace, tree.build(x if is_array(x) else None for x in tree.leaves))
     foreign = Choice("xla", "no optax_ext transformation takes it, so its state is not counted")
+    idle = Choice("none", "it is not a float of 16 bits or more, so it is left alone")
     entries = []
     for path, param in zip(tree.paths, tree.leaves, strict=True):
         if is_array(param):
-            otherwise = (
-                foreign
-                if is_inexact(param)
-                else Choice("none", "it is not a float, so it is left alone")
-            )
-            kind, (backend, reason) = jax.typeof(param), choices.get(path, otherwise)
-            entries.append(
-                Entry(path, kind.shape, str(kind.dtype), backend, sum(sizes[path].values()), reason)
-            )
+            kind = jax.typeof(param)
+            backend, reason = choices.get(path, foreign if is_trainable(param) else idle)
+            size = sum(sizes[path].values())
+            entries.append(Entry(path, kind.shape, str(kind.dtype), backend, size, reason))
     return Report(tuple(entries))

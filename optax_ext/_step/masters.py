@@ -9,7 +9,6 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._frontend.places import in_device_memory, placed_like
 from optax_ext._frontend.trees import (
     Leaf,
     Name,
@@ -24,9 +23,33 @@ from optax_ext._step.parts import find, is_own, is_rule_state, replace
 from optax_ext.formats.floats import is_half
 from optax_ext.formats.weight import PARAM, WeightFormat, read_exact
 from optax_ext.rules.base import State
+from pallas_kernels.graph import Graph
+from pallas_kernels.places import in_device_memory, placed_like, unshared
 
 _write = jax.jit(functools.partial(WeightFormat.write, noise=None), static_argnums=0)
 _beside = jax.jit(WeightFormat.master_beside, static_argnums=0)
+
+
+class FreshEntries:
+    """What a trace of `tx.init` shows about the arrays of its state, by their names."""
+
+    def __init__(self, tx: optax.GradientTransformation, params: PyTree) -> None:
+        tree = Tree.of(params)
+        weights = {i: x for i, x in enumerate(tree.leaves) if is_inexact(x)}
+        graph = Graph(lambda weights: tx.init(tree.filled(weights)), weights)
+        positions = {node: position for position, node in graph.inputs[0].items()}
+        nodes = {k: node for k, node in Tree.of(graph.outputs).by_name.items() if node is not None}
+        self.like_parameter: dict[Name, Leaf] = {}
+        """The types of those that belong to a parameter, and have its shape."""
+        self.copies: dict[Name, int] = {}
+        """For those that start as a copy of a parameter, its position."""
+        for (name, node), owner in zip(nodes.items(), tree.owners(graph.outputs), strict=True):
+            if owner is not None and node.aval.shape == np.shape(tree.leaves[owner]):
+                self.like_parameter[name] = node.aval
+            while node.operation in ("copy", "convert_element_type", "device_put"):
+                node = node.inputs[0]
+            if node in positions:
+                self.copies[name] = positions[node]
 
 
 def stored_masters(state: PyTree) -> dict[Name, jax.Array]:
@@ -49,16 +72,14 @@ def check_one_keeper(state: PyTree) -> None:
 
 def read_masters(state: PyTree, params: PyTree) -> dict[Name, jax.Array]:
     """The exact weight of each leaf that has a master."""
-    weights, masters = float_leaves(params), stored_masters(state)
-    pairs = {
-        name: in_device_memory((weights[name], masters[name]))
-        for name in weights
-        if name in masters
-    }
-    return {
-        k: read_exact(WeightFormat.of(x.dtype, stored.dtype), placed_like(x, stored), stored)
-        for k, (x, stored) in pairs.items()
-    }
+    weights = float_leaves(params)
+    exact = {}
+    for name, master in stored_masters(state).items():
+        if name in weights:
+            weight, master = in_device_memory((weights[name], master))
+            format = WeightFormat.of(weight.dtype, master.dtype)
+            exact[name] = read_exact(format, placed_like(weight, master), master)
+    return exact
 
 
 def with_masters(state: PyTree, params: PyTree, exact: Mapping[Name, ArrayLike]) -> PyTree:
@@ -79,21 +100,21 @@ def with_masters(state: PyTree, params: PyTree, exact: Mapping[Name, ArrayLike])
     return replace(is_own, replaced, state)
 
 
+def _arrays(params: Tree) -> PyTree:
+    is_kept = (isinstance(x, jax.Array | np.ndarray) or is_inexact(x) for x in params.leaves)
+    return params.build(x if kept else None for x, kept in zip(params.leaves, is_kept, strict=True))
+
+
 def _check_belongs(tx: optax.GradientTransformation, state: PyTree, params: Tree) -> None:
     def outline(state: PyTree) -> dict[Name, str]:
-        found = {
-            k: f"of shape {np.shape(x)}" for k, x in Tree.of(state).by_name.items() if is_array(x)
-        }
-        return found | {
-            Name(("master", *k)): f"a {x.dtype}{list(x.shape)}"
-            for k, x in stored_masters(state).items()
-        }
+        arrays = Tree.of(state).by_name.items()
+        shapes = {name: f"of shape {np.shape(x)}" for name, x in arrays if is_array(x)}
+        masters = stored_masters(state).items()
+        return shapes | {Name(("master", *k)): f"a {x.dtype}{list(x.shape)}" for k, x in masters}
 
-    arrays = params.build(
-        x if isinstance(x, jax.Array | np.ndarray) or is_inexact(x) else None for x in params.leaves
-    )
     # An Equinox model's settings are no parameters, and the state shows whether a number is one.
-    found, expected = outline(state), outline(jax.eval_shape(tx.init, arrays))
+    found = outline(state)
+    expected = outline(jax.eval_shape(tx.init, _arrays(params)))
     loose = {k for k, x in params.by_name.items() if not isinstance(x, jax.Array | np.ndarray)}
     for name in sorted(found.keys() | expected.keys()):
         if found.get(name) != expected.get(name) and not any(name[-len(k) :] == k for k in loose):
@@ -118,7 +139,7 @@ def get_masters(tx: optax.GradientTransformation, state: PyTree, params: PyTree)
         params: The parameters.
 
     Returns:
-        A tree like `params`, in which each 16-bit leaf is float32. Other leaves are as they were.
+        A tree like `params`, in which each 16-bit leaf is float32. Other leaves are copied.
     """
     tree = Tree.of(params)
     _check_belongs(tx, state, tree)
@@ -127,11 +148,29 @@ def get_masters(tx: optax.GradientTransformation, state: PyTree, params: PyTree)
     def exact(name: Name, x: Leaf) -> Leaf:
         if not is_inexact(x) or not is_half(jax.typeof(x).dtype):
             return x
-        return placed_like(
-            masters[name] if name in masters else in_device_memory(x).astype("float32"), x
-        )
+        wide = masters[name] if name in masters else in_device_memory(x).astype("float32")
+        return placed_like(wide, x)
 
-    return tree.build(map(exact, tree.names, tree.leaves))
+    return unshared(tree.build(map(exact, tree.names, tree.leaves)), (params, state))
+
+
+def _with_moved_copies(
+    tx: optax.GradientTransformation, state: PyTree, params: Tree, old: PyTree, new: PyTree
+) -> PyTree:
+    """Moves each copy of the weights, such as a schedule-free optimizer's, along with them."""
+    copies = FreshEntries(tx, _arrays(params)).copies
+    olds, news = Tree.of(in_device_memory(old)).leaves, Tree.of(in_device_memory(new)).leaves
+
+    def moved(name: Name, x: Leaf) -> Leaf:
+        if name not in copies or x is None:
+            return x
+        before, after = olds[copies[name]], news[copies[name]]
+        copy = placed_like(x, before)
+        shifted = (after + (copy.astype(before.dtype) - before)).astype(x.dtype)
+        return placed_like(jnp.where(after == before, copy, shifted), x)
+
+    tree = Tree.of(state)
+    return tree.build(map(moved, tree.names, tree.leaves))
 
 
 def set_masters(
@@ -141,7 +180,7 @@ def set_masters(
 
     Args:
         tx: Any Optax transformation.
-        state: The state of `tx`. Its moments stay as they are.
+        state: The state of `tx`. Its moments stay, and its copies of the weights move along.
         params: The parameters, which give each leaf's dtype and sharding.
         weights: The new weights, usually float32, in a tree like `params`. A leaf that is None
             stays as it is.
@@ -149,8 +188,10 @@ def set_masters(
     Returns:
         The new parameters and the new state.
     """
-    tree, masters, exact = Tree.of(params), stored_masters(state), {}
-    _check_belongs(tx, state, tree)
+    tree = Tree.of(params)
+    before = get_masters(tx, state, params)
+    masters = stored_masters(state)
+    exact = {}
     given = tree.leaves_of(unwrapped(weights), "weights", "Pass a tree like the parameters.")
 
     def rounded(name: Name, param: Leaf, new: Leaf) -> Leaf:
@@ -169,4 +210,6 @@ def set_masters(
         return placed_like(jnp.array(new, dtype), param)
 
     params = tree.build(map(rounded, tree.names, tree.leaves, given))
-    return params, with_masters(state, params, exact)
+    state = with_masters(state, params, exact)
+    moved = _with_moved_copies(tx, state, tree, before, get_masters(tx, state, params))
+    return params, with_masters(moved, params, read_masters(state, params))

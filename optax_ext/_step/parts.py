@@ -1,14 +1,17 @@
 """Finds our transformations, and their states, within any chain."""
 
-import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import optax
 
+from optax_ext._driver.listener import NOBODY, Listener, Part, current, listening
+from optax_ext._frontend.optax_internals import being_mapped
 from optax_ext._frontend.trees import PyTree
-from optax_ext._step.listener import NOBODY, Listener, Part, current, listening
+from optax_ext.formats.storage import Storage
+from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import State
+from pallas_kernels.task import Arrays
 
 Kind = Callable[[PyTree], bool]
 
@@ -49,21 +52,17 @@ def initialise(
     return state, [listener.by_state.get(id(own)) for own in find(kind, state)]
 
 
-def is_mapped_with_masters(owner: object, placeholder: PyTree) -> bool:
-    """Whether `optax.tree.map_params` is asking which fields are shaped like the parameters, about
-    a state in which `master` is one.
-
-    It asks by calling `init` on a placeholder. The answer depends on the dtypes of the real
-    parameters, and only the state among its own arguments shows those.
-    """
-    frames = (frame for frame, _ in traceback.walk_stack(None))
-    asking = next(
-        (x for x in frames if x.f_code is optax.tree_utils.tree_map_params.__code__), None
-    )
-    if asking is None or current.get() is not NOBODY:
-        return False
-    tx, states = asking.f_locals["initable"], find(is_own, asking.f_locals["state"])
-    _, parts = initialise(is_own, getattr(tx, "init", tx), placeholder)
+def has_master_field(
+    owner: object, storage: Storage, params: PyTree, stored: Sequence[Arrays]
+) -> bool:
+    """Whether a fresh state has a tree of masters, which it has if any leaf needs one."""
+    if stored or not storage.master_weights:
+        return any(MASTER in arrays for arrays in stored)
+    if current.get() is not NOBODY or (mapped := being_mapped()) is None:
+        return type(params).__module__.startswith("optax")  # This is its placeholder.
+    init, state = mapped
+    states = find(is_own, state)
+    _, parts = initialise(is_own, init, params)
     # optax.inject_hyperparams builds a new owner each time, and then any state will have to do.
     mine = [x for x, part in zip(states, parts, strict=False) if part and part.owner is owner]
     return any(state.master is not None for state in mine or states)

@@ -1,137 +1,87 @@
-"""Runs any transformation so that ours, where they come last, write the parameters themselves."""
+"""Traces a chain with stand-ins for our transformations, to learn what it does with them."""
 
 import dataclasses
-import inspect
-import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 
 import jax
-import optax
-from jax.extend.core import get_opaque_trace_state
+import numpy as np
 
-from optax_ext._frontend.options import STEP_ARGUMENTS
-from optax_ext._frontend.places import split_like
-from optax_ext._frontend.trees import GRADIENT_REMEDY, Leaf, PyTree, Tree, is_array
-from optax_ext._step import frozen
-from optax_ext._step.listener import Call, Listener, Move, listening
-from optax_ext.formats.floats import is_half
-
-
-def accepted(tx: optax.GradientTransformation, extra: Mapping[str, object]) -> dict[str, object]:
-    """The extra arguments that `tx.update` takes. `optax.MultiSteps` takes any, but its type does
-    not say so."""
-    parameters = inspect.signature(tx.update).parameters if extra else {}
-    takes_any = any(x.kind == x.VAR_KEYWORD for x in parameters.values())
-    return {name: x for name, x in extra.items() if takes_any or name in parameters}
+from optax_ext._driver.driver import Usage
+from optax_ext._driver.listener import Call
+from optax_ext._driver.transformation import OwnTransformation
+from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
+from optax_ext._step.application import Application
+from optax_ext._step.lost_steps import moved_halves, warn_of_lost_steps
+from optax_ext._step.rates import rates_used
+from pallas_kernels.dispatch import Request
+from pallas_kernels.graph import Graph, Node
 
 
-def _is_half(param: Leaf) -> bool:
-    return is_array(param) and is_half(jax.typeof(param).dtype)
+def _is_zero(node: Node) -> bool:
+    while node.operation in ("broadcast_in_dim", "convert_element_type", "pvary", "reshard"):
+        node = node.inputs[0]
+    is_constant = not node.step and not node.aval.ndim and not isinstance(node.value, jax.Array)
+    return is_constant and not np.any(node.value)
 
 
-@dataclasses.dataclass
-class _Recorder(Listener):
-    shardings: Mapping[str, object]
-    writers: Container[int] | None
-    """The numbers of the calls that may write parameters. In a rehearsal it is None: all may."""
-    measures: bool = False
-    calls: list[Call] = dataclasses.field(default_factory=list)
-
-    def wants_params(self) -> bool:
-        return self.writers is None or len(self.calls) in self.writers
-
-    def sharding(self, path: str) -> object:
-        return self.shardings.get(path)
-
-    def updated(self, call: Call) -> Call:
-        def marked(move: Move) -> Move:
-            if move.new_param is move.param or not _is_half(move.param):
-                return move
-            return move._replace(
-                update=frozen.marked(move.update, aims_at_weight=call.aims_at_weights)
-            )
-
-        call = call._replace(trace=get_opaque_trace_state())
-        self.calls.append(
-            call._replace(moves=[*map(marked, call.moves)]) if self.writers is None else call
-        )
-        return self.calls[-1]
+def usage_in(
+    graph: Graph, grads: Mapping[Name, Node], updates: Mapping[Name, Node], state: Iterable[Node]
+) -> Usage:
+    read = graph.read_by([*updates.values(), *state])
+    unread = {name for name, node in grads.items() if node not in read}
+    return Usage(unread, {name for name in unread if name in updates and _is_zero(updates[name])})
 
 
-@dataclasses.dataclass(frozen=True)
-class Application:
-    """A transformation and what it is applied to."""
-
-    tx: optax.GradientTransformation
-    grads: PyTree
-    state: PyTree
-    params: Tree
-    shardings: Mapping[str, object]
-    """By the leaf's path."""
-    extra: Mapping[str, object]
-    measures: bool = False
-
-    def call(self, writers: Container[int] | None) -> tuple[PyTree, PyTree, list[Call]]:
-        """The updates, the new state, and the calls of our transformations."""
-        params, extra = self.params.build(self.params.leaves), accepted(self.tx, self.extra)
-        with listening(_Recorder(self.shardings, writers, self.measures)) as recorder:
-            updates, state = self.tx.update(self.grads, self.state, params, **extra)
-        return updates, state, recorder.calls
-
-    def update(self, writers: Container[int] | None) -> tuple[list[Leaf], PyTree, list[Call]]:
-        """The same, with one update for each leaf."""
-        updates, state, calls = self.call(writers)
-        return self.params.leaves_of(updates, "The gradient tree", GRADIENT_REMEDY), state, calls
-
-    def rehearse(self) -> set[int]:
-        """The numbers of the calls whose updates come out of `tx` untouched.
-
-        Only those may write parameters: for any other, that would add a pass over memory.
-        """
-        if getattr(getattr(self.tx.update, "__self__", None), "aims_at_weights", False):
-            return {0}  # It is one of ours, with nothing around it.
-        writers, paths = set[int](), list[str]()
-
-        def trace() -> list[jax.Array]:
-            updates, _, calls = self.update(None)
-            final = set(zip(map(id, self.params.leaves), map(id, updates), strict=True))
-            for number, call in enumerate(calls):
-                if all((id(move.param), id(move.update)) in final for move in call.moves):
-                    writers.add(number)
-            leaves = zip(self.params.paths, self.params.leaves, updates, strict=True)
-            halves = {path: x for path, param, x in leaves if _is_half(param) and is_array(x)}
-            paths.extend(halves)
-            return list(halves.values())
-
-        rehearsal = jax.make_jaxpr(trace)()
-        if paths:
-            frozen.warn_if_frozen(rehearsal.jaxpr, paths)
-        return writers
-
-    def apply(self) -> tuple[list[Leaf], PyTree, list[Call]]:
-        """Each leaf's new value, the new state, and the calls of our transformations."""
-        updates, state, calls = self.update(self.rehearse())
-        given = [name for name in STEP_ARGUMENTS if self.extra.get(name) is not None]
-        if given and any(x.guards.grad_scale is None and not x.guards.skips for x in calls):
-            warnings.warn(
-                f"A wrapper in tx drops {given[0]} before it reaches the optimizer. For "
-                "optax.MultiSteps in a chain, use optax_ext.accumulate, or put it outermost.",
-                stacklevel=2,
-            )
-        written = {(id(x.param), id(x.update)): x.new_param for call in calls for x in call.moves}
-
-        def applied(param: Leaf, update: Leaf) -> Leaf:
-            if (new := written.get((id(param), id(update)))) is not None:
-                return new
-            return (
-                param if update is None else split_like(optax.apply_updates(param, update), param)
-            )
-
-        return list(map(applied, self.params.leaves, updates)), state, calls
+def request_of(calls: Iterable[Call]) -> Request:
+    """The backend for work beside that of these calls: the first that any of them asks for."""
+    requests = (call.request for call in calls if call.request.backend != "auto")
+    return next(requests, Request().in_environment())
 
 
-def shardings_by_path(params: Tree, shardings: PyTree) -> dict[str, object]:
-    if shardings is None:
-        return {}
-    values = params.spread(shardings, "shardings", "Pass a prefix of the parameters' tree.")
-    return dict(zip(params.paths, values, strict=True))
+class Rehearsal:
+    """Nothing of it reaches the program, except for the `rates` if they are asked for."""
+
+    request: Request
+    lazy: set[str]
+    writers: set[int]
+    """The numbers of the calls whose updates come out of the chain untouched. Only those may write
+    parameters: for any other, that would add a pass over memory."""
+
+    def __init__(self, application: Application) -> None:
+        self._application = application
+        self._grads = Tree.of(application.grads)
+        dense = {i: x for i, x in enumerate(self._grads.leaves) if is_inexact(x)}
+        self._graph = Graph(self._trace, dense)
+        updates, state, self._rates = self._graph.outputs
+        names = application.tree.names
+        grads = {self._grads.names[i]: node for i, node in self._graph.inputs[0].items()}
+        self.usage = usage_in(self._graph, grads, {names[i]: x for i, x in updates.items()}, state)
+        if application.params is not None:
+            warn_of_lost_steps(self._graph, application.tree, updates, self._moved)
+
+    def _trace(self, dense: Mapping[int, Leaf]) -> PyTree:
+        application = dataclasses.replace(self._application, grads=self._grads.filled(dense))
+        updates, state, calls = application.update(rehearses=True)
+        self.request = request_of(calls)
+        self.lazy = {path for call in calls for path in call.lazy}
+        self._moved = moved_halves(calls)
+        final = set(zip(map(id, application.tree.leaves), map(id, updates), strict=True))
+        self.writers = {
+            number
+            for number, call in enumerate(calls)
+            if all((id(move.param), id(move.update)) in final for move in call.moves)
+        }
+        rates = rates_used(application.state, state, calls) if application.measures else ()
+        arrays = {i: x for i, x in enumerate(updates) if is_array(x)}
+        return arrays, list(filter(is_array, jax.tree.leaves(state))), rates
+
+    def rates(self) -> tuple[jax.Array, ...]:
+        self._graph.compute(self._rates)
+        return tuple(node.value for node in self._rates)
+
+
+def writers_of(application: Application) -> Container[int]:
+    tx = application.tx
+    if isinstance(tx, OwnTransformation) and tx.owner and tx.owner.aims_at_weights:
+        return {0}
+    return Rehearsal(application).writers

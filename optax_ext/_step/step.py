@@ -1,20 +1,19 @@
 """`step`: update and apply in one pass over memory."""
 
 import dataclasses
-from collections.abc import Mapping
 
 import jax
 import numpy as np
 import optax
 
-from optax_ext._frontend import places
+from optax_ext._driver.eager import compiled, is_traced
+from optax_ext._frontend.options import Extra
 from optax_ext._frontend.trees import Leaf, PyTree, Tree
-from optax_ext._step.eager import compiled, is_traced
+from optax_ext._step.application import Application, shardings_by_path
 from optax_ext._step.masters import check_one_keeper
 from optax_ext._step.metrics import Metrics, measure
-from optax_ext._step.rehearsal import Application, shardings_by_path
-
-Extra = Mapping[str, object]
+from optax_ext._step.rehearsal import Rehearsal, writers_of
+from pallas_kernels import places
 
 
 def _arrays_only(params: Tree, grads: PyTree) -> PyTree:
@@ -34,13 +33,11 @@ def _on_mesh(x: Leaf) -> jax.NamedSharding | None:
 
 def _visible_shardings(params: Tree, state: PyTree) -> PyTree:
     """How each leaf's state is split, or else the leaf itself."""
-    shardings = list(map(_on_mesh, params.leaves))
-    for path, x in jax.tree.leaves_with_path(state):
-        sharding = _on_mesh(x)
-        owner = params.owner(path) if sharding and any(sharding.spec) else None
-        if owner is not None and x.shape == np.shape(params.leaves[owner]):
-            shardings[owner] = sharding
-    return params.build(shardings)
+
+    def is_split(x: Leaf) -> bool:
+        return (sharding := _on_mesh(x)) is not None and any(sharding.spec)
+
+    return params.build(map(_on_mesh, params.with_state_where(is_split, state)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,12 +49,24 @@ class _Step:
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
     ) -> tuple[list[Leaf], PyTree, Metrics]:
         check_one_keeper(state)
-        tree = Tree.of(places.in_device_memory(params))
-        given, by_path = places.in_device_memory((grads, state)), shardings_by_path(tree, shardings)
-        application = Application(self.tx, given[0], given[1], tree, by_path, extra, self.measures)
-        weights, new, calls = application.apply()
-        metrics = measure(application, new, calls) if self.measures else {}
-        weights, new = places.back_in_memory_of((weights, new), (Tree.of(params).leaves, state))
+        tree = Tree.of(params)
+        application = Application(
+            tx=self.tx,
+            grads=places.in_device_memory(grads),
+            state=places.in_device_memory(state),
+            params=places.in_device_memory(params),
+            shardings=shardings_by_path(tree, shardings),
+            extra=extra,
+            measures=self.measures,
+        )
+        if self.measures:
+            rehearsal = Rehearsal(application)
+            outcome = application.apply(rehearsal.writers)
+            metrics = measure(application, rehearsal, outcome)
+        else:
+            outcome = application.apply(writers_of(application))
+            metrics = {}
+        weights, new = places.back_in_memory_of(outcome[:2], (tree.leaves, state))
         return weights, new, metrics
 
     def eager(
@@ -67,21 +76,16 @@ class _Step:
         shardings = _visible_shardings(tree, state) if shardings is None else shardings
         new, state, metrics = compiled(_Step.traced, self, grads, state, params, shardings, extra)
         # On an automatic mesh, XLA is free to hand the weights back split like their state.
-        weights = [
-            x
-            if x is None or not _on_mesh(old) or x.sharding == old.sharding
-            else places.placed_like(x, old)
-            for x, old in zip(new, tree.leaves, strict=True)
-        ]
-        return weights, state, metrics
+        for position, (x, old) in enumerate(zip(new, tree.leaves, strict=True)):
+            if x is not None and _on_mesh(old) and x.sharding != old.sharding:
+                new[position] = places.placed_like(x, old)
+        return new, state, metrics
 
     def __call__(
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
     ) -> tuple[PyTree, PyTree, Metrics]:
-        tree, run = (
-            Tree.of(params),
-            self.traced if is_traced(grads, state, params, extra) else self.eager,
-        )
+        tree = Tree.of(params)
+        run = self.traced if is_traced(grads, state, params, extra) else self.eager
         new, state, metrics = run(grads, state, _arrays_only(tree, grads), shardings, extra)
         weights = (old if x is None else x for old, x in zip(tree.leaves, new, strict=True))
         return tree.build(weights), state, metrics

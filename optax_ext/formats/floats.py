@@ -33,6 +33,5 @@ class Floats:
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         if noise is not None and x.dtype == jnp.float32:
             x = round_to(x, self.dtype, noise)
-        # A complex moment arrives as its real parts.
-        stored = x.astype(jnp.finfo(self.dtype).dtype)
+        stored = (x if self.dtype.kind == "c" else x.real).astype(self.dtype)
         return Encoded(stored, None, self.decode(stored, None, tile, bound))

@@ -36,6 +36,11 @@ class Formats:
     weight: WeightFormat
     slots: tuple[tuple[Slot, SlotFormat], ...]
     """A slot comes after the one that bounds it."""
+    stochastic: bool = False
+
+    def needs_noise(self, *, writes_weight: bool) -> bool:
+        rounds_slot = any(format.dtype.itemsize < 4 for _, format in self.slots)
+        return self.stochastic and (rounds_slot or (writes_weight and self.weight.loses_digits))
 
     def layout(self, shape: tuple[int, ...]) -> dict[str, tuple[tuple[int, ...], np.dtype]]:
         """The shape and dtype of each stored array."""
@@ -55,9 +60,12 @@ class Formats:
         return values
 
     def encode(self, values: Arrays, noise: Noise, tile: Tile, scalars: Scalars) -> Arrays:
+        """The stored arrays of those slots that have a value."""
         stored: Arrays = {}
         as_stored: dict[str | None, MaybeArray] = {}
         for number, (slot, format) in enumerate(self.slots, 1):
+            if slot.name not in values:
+                continue
             own_noise = None if noise is None or slot.is_maximum else stream(noise, number)
             bound = as_stored.get(slot.bounded_by, scalars.get(slot.added_to or ""))
             encoded = format.encode(values[slot.name], own_noise, tile, bound)
@@ -83,15 +91,14 @@ class Storage:
         kind = self.master_weights
         return {"master_weights": kind} if kind and kind != "float32" else {}
 
-    def weight(self, dtype: np.dtype, path: str) -> WeightFormat:
-        if dtype.itemsize < 2:
-            raise TypeError(f"Parameter {path} is {dtype}, too narrow to train. Use bfloat16.")
+    def weight_formats(self, dtype: np.dtype, path: str) -> Formats:
+        """The formats of a leaf that has no slots."""
         if dtype == jnp.float16 and self.tags:
             raise ValueError(
                 f'Parameter {path} is float16, but master_weights="{self.master_weights}" extends '
                 'only bfloat16. Use master_weights="float32", or make the parameter bfloat16.'
             )
-        return WeightFormat.of(dtype, self.master_weights)
+        return Formats(WeightFormat.of(dtype, self.master_weights), (), self.stochastic)
 
     def formats(self, rule: Rule, shape: tuple[int, ...], dtype: np.dtype, path: str) -> Formats:
         """The formats of a floating-point or complex leaf."""
@@ -104,7 +111,7 @@ class Storage:
                 )
         # The size matters only to codes, and may be symbolic under jax.export.
         coded = self.state_dtype == "int8" and math.prod(shape) >= _FEWEST_FOR_CODES
-        return _formats(self, rule, self.weight(dtype, path), coded)
+        return _formats(self, rule, self.weight_formats(dtype, path).weight, coded)
 
 
 def _slot_format(rule: Rule, slot: Slot, name: str | None, dtype: np.dtype) -> SlotFormat:
@@ -123,6 +130,5 @@ def _formats(storage: Storage, rule: Rule, weight: WeightFormat, coded: bool) ->
     usual = None if usual == "int8" and (not coded or dtype == jnp.float64) else usual
     slots = sorted(rule.slots, key=lambda slot: slot.bounded_by is not None)
     names = dict(storage.slot_dtypes)
-    return Formats(
-        weight, tuple((x, _slot_format(rule, x, names.get(x.name) or usual, dtype)) for x in slots)
-    )
+    formats = ((x, _slot_format(rule, x, names.get(x.name) or usual, dtype)) for x in slots)
+    return Formats(weight, tuple(formats), storage.stochastic)

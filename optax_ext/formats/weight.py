@@ -36,6 +36,10 @@ class WeightFormat:
     def loses_digits(self) -> bool:
         return is_half(self.dtype) and not (self.master and self.master.is_exact)
 
+    @property
+    def keeps_infinities(self) -> bool:
+        return isinstance(self.master, MasterBits)
+
     def read(self, param: jax.Array, stored: MaybeArray) -> jax.Array:
         """The exact weight, in the working dtype or its complex counterpart."""
         weight = param.astype(widened(param.dtype))
@@ -73,6 +77,7 @@ class WeightFormat:
         update_dtype: np.dtype | None,
     ) -> Arrays:
         """The new parameter, or with an `update_dtype`, the update that leads to it."""
+        change = change.astype(widened(self.dtype))
         if update_dtype is None:
             assert exact is not None
             return self.write(exact + change, noise)

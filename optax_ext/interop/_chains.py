@@ -1,27 +1,56 @@
 """Carries over the state of the other transformations in a chain."""
 
 import collections
-import re
 import warnings
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Container, Mapping
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._frontend.places import placed_like
 from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_variable, unwrapped
 from optax_ext._step.parts import find, is_own, is_window
 from optax_ext.interop._history import Run, check_shape
 from optax_ext.wrappers.accumulate import AccumulateState
 from optax_ext.wrappers.fuse import FuseState
+from pallas_kernels.places import placed_like
 
-_WRAPPER = "(wrapper)"
-_OF = " of "
 _BUILD_ALIKE = "Build both chains alike."
-_NO_PARAMETERS = Tree.of({})
 
-Entries = dict[str, list[PyTree]]
+Field = tuple[str, ...]
+
+
+class Label(NamedTuple):
+    """Where an entry lies, without wrappers and positions in chains, which differ by library."""
+
+    groups: tuple[str, ...] = ()
+    """Those of `optax.partition`."""
+    field: Field = ()
+    leaf: str | None = None
+    """The parameter's path, in a field that has an entry for each."""
+    kind: tuple[object, ...] = ()
+    """For an optimizer or a schedule, what tells it from others."""
+    is_of_wrapper: bool = False
+
+    def __str__(self) -> str:
+        return "".join((*self.groups, *self.field, self.leaf or ""))
+
+    def below(self, path: jax.tree_util.KeyPath, per_leaf: Container[Field] = ()) -> "Label":
+        label = self
+        for depth, key in enumerate(path):
+            if label.field in per_leaf:
+                return label._replace(leaf=jax.tree_util.keystr(path[depth:]))
+            if depth and str(path[depth - 1]) == ".inner_states":
+                label = label._replace(groups=(*label.groups, str(key)))
+            elif not isinstance(key, jax.tree_util.SequenceKey) and str(key) not in _WRAPPING:
+                label = label._replace(field=(*label.field, str(key)))
+        return label
+
+
+_WRAPPING = (".inner_state", ".inner_states")
+_ROOT = Label()
+Entries = dict[Label, list[PyTree]]
 
 
 def is_optax(node: PyTree) -> bool:
@@ -34,23 +63,19 @@ def is_clock(node: PyTree) -> bool:
     return isinstance(node, tuple) and getattr(node, "_fields", None) == ("count",)
 
 
-def _label(path: jax.tree_util.KeyPath, params: Tree) -> str:
-    """Leaves out wrappers, and positions in chains, which differ between libraries.
-
-    The entry of a parameter ends in its whole path, since there a position tells two leaves apart.
-    """
-    owner = params.owner(path)
-    own = () if owner is None else params.keys[owner]
-    keys = (k for k in path[: len(path) - len(own)] if not isinstance(k, jax.tree_util.SequenceKey))
-    field = "".join(key for key in map(str, keys) if key != ".inner_state")
-    return f"{field}{_OF}{jax.tree_util.keystr(own)}" if own else field
+def _fields_per_leaf(state: PyTree, params: PyTree) -> set[Field]:
+    """The fields of a state of these parameters that have an entry for each."""
+    state, tree = unwrapped(state), Tree.of(unwrapped(params))
+    pairs = zip(jax.tree.leaves_with_path(state), tree.owners(state), strict=True)
+    owned = ((path, tree.keys[owner]) for (path, _), owner in pairs if owner is not None)
+    return {_ROOT.below(path[: -len(key)]).field for path, key in owned if key}
 
 
 def map_entries(
-    function: Callable[[str, PyTree], PyTree],
+    function: Callable[[Label, PyTree], PyTree],
     state: PyTree,
-    params: Tree = _NO_PARAMETERS,
-    prefix: str = "",
+    per_leaf: Container[Field] = (),
+    start: Label = _ROOT,
 ) -> PyTree:
     """Calls `function(label, entry)` on each optimizer, schedule and other array of a state."""
 
@@ -58,25 +83,23 @@ def map_entries(
         return any(kind(node) for kind in (is_own, is_window, is_optax, is_clock))
 
     def visit(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
-        label = prefix + _label(path, _NO_PARAMETERS if is_whole(node) else params)
+        label = start.below(path, () if is_whole(node) else per_leaf)
         if isinstance(node, AccumulateState | FuseState):
-            own = {
-                k: x
-                for k, x in node._asdict().items()
-                if k not in ("inner_state", "master", "tags")
-            }
-            inner = map_entries(function, node.inner_state, params, label)
-            own = map_entries(function, own, params, label + _WRAPPER)
-            return node._replace(inner_state=inner, **own)
-        label += type(node).__name__ * (is_clock(node) or is_optax(node))
-        return function(label + (str(Tree.of(node[-1]).names) if is_optax(node) else ""), node)
+            fields = {"inner_state": map_entries(function, node.inner_state, per_leaf, label)}
+            for name in set(node._fields) - {"inner_state", "master", "tags"}:
+                inside = label._replace(field=(*label.field, f".{name}"), is_of_wrapper=True)
+                fields[name] = map_entries(function, getattr(node, name), per_leaf, inside)
+            return node._replace(**fields)
+        if is_optax(node):
+            label = label._replace(kind=(type(node), *Tree.of(node[-1]).names))
+        return function(label._replace(kind=(type(node),)) if is_clock(node) else label, node)
 
     return jax.tree.map_with_path(visit, state, is_leaf=lambda x: is_whole(x) or is_variable(x))
 
 
-def entries(state: PyTree, params: Tree = _NO_PARAMETERS) -> Entries:
+def entries(state: PyTree, per_leaf: Container[Field] = ()) -> Entries:
     found = collections.defaultdict(list)
-    map_entries(lambda label, node: found[label].append(unwrapped(node)), state, params)
+    map_entries(lambda label, node: found[label].append(unwrapped(node)), state, per_leaf)
     return found
 
 
@@ -89,83 +112,67 @@ def warn_of_lost(names: Collection[object]) -> None:
         )
 
 
-def _is_optional(label: str, node: PyTree) -> bool:
-    return (
-        is_own(node)
-        or is_optax(node)
-        or is_clock(node)
-        or ".hyperparams" in label
-        or _WRAPPER in label
-    )
-
-
-def _ungrouped(label: str) -> str:
-    """The label without its groups of `optax.partition`."""
-    return re.sub(r"\.inner_states\[.*?\]", "", label)
+def _is_optional(label: Label, node: PyTree) -> bool:
+    is_injected = any(name.startswith(".hyperparams") for name in label.field)
+    return is_own(node) or bool(label.kind) or label.is_of_wrapper or is_injected
 
 
 def _regroup(offered: Entries, wanted: Entries) -> None:
     """Relabels the entries that have moved into, out of or between groups, where that is clear."""
-    moves = collections.defaultdict[str, tuple[list[str], list[str]]](lambda: ([], []))
+    moves = collections.defaultdict[Label, tuple[list[Label], list[Label]]](lambda: ([], []))
     for label in offered.keys() ^ wanted.keys():
-        moves[_ungrouped(label)][label in wanted].append(label)
+        moves[label._replace(groups=())][label in wanted].append(label)
     for old, new in moves.values():
         if len(old) == len(new) == 1:
             offered[new[0]] = offered.pop(old[0])
-
-
-def _common_fields(offered: Entries, wanted: Entries) -> tuple[str, ...]:
-    """The trees of an entry for each parameter that both states have, whatever leaves they hold."""
-    fields = {_ungrouped(label).partition(_OF)[0] for label in wanted if _OF in label}
-    labels = list(map(_ungrouped, offered))
-    return tuple(field for field in fields if any(x.startswith(field) for x in labels))
 
 
 def carry_over(
     source: PyTree, target: PyTree, run: Run, params: PyTree = None, *, same_leaves: bool = True
 ) -> PyTree:
     """`target`, with what `source` holds beside the run. With no source, schedules move."""
-    steps, tree = max((x.steps for x in run.values()), default=0), Tree.of(unwrapped(params))
-    offered, wanted = entries(source, tree), entries(target, tree)
-    _regroup(offered, wanted)
-    common = () if same_leaves else _common_fields(offered, wanted)
+    steps = max((x.steps for x in run.values()), default=0)
+    per_leaf = _fields_per_leaf(target, params)
+    offered = entries(source, per_leaf)
+    _regroup(offered, entries(target, per_leaf))
+    # The fields that both states have, whatever leaves they hold.
+    common = set() if same_leaves else per_leaf & {label.field for label in offered}
     # fuse keeps the moments of 16-bit weights wider than plain Optax does.
     casts = bool(find(lambda node: isinstance(node, FuseState), (source, target)))
 
-    def copied(label: str, x: Leaf, like: Leaf) -> jax.Array:
+    def copied(label: Label, x: Leaf, like: Leaf) -> jax.Array:
         check_shape(f"The entry {label}", jnp.shape(x), jnp.shape(like), _BUILD_ALIKE)
         return placed_like(jnp.array(x, jax.typeof(like).dtype if casts else None), like)
 
-    def take(label: str, node: PyTree) -> PyTree:
+    def take(label: Label, node: PyTree) -> PyTree:
         if offered[label] and not is_own(node):
             old, (new, structure) = jax.tree.leaves(offered[label].pop(0)), jax.tree.flatten(node)
             return jax.tree.unflatten(
                 structure, [copied(label, *x) for x in zip(old, new, strict=True)]
             )
-        is_of_new_leaf = _ungrouped(label).startswith(common)
-        if not (source is None or _is_optional(label, node) or is_of_new_leaf):
+        if not (source is None or _is_optional(label, node) or label.field in common):
             raise ValueError(
                 f"The old state lacks {label}, which the new chain needs. {_BUILD_ALIKE}"
             )
-        if label.endswith(f"{_WRAPPER}['windows']"):
+        if label.is_of_wrapper and label.field[-1] == ".windows":
             return jax.tree.map(lambda count: count + steps, node)
         return node._replace(count=jnp.int32(steps)) if is_clock(node) else node
 
-    result = map_entries(take, target, tree)
+    result = map_entries(take, target, per_leaf)
     _report_left_over({label: nodes[0] for label, nodes in offered.items() if nodes}, common)
     return result
 
 
-def _report_left_over(left: Mapping[str, PyTree], common: tuple[str, ...]) -> None:
+def _report_left_over(left: Mapping[Label, PyTree], common: Container[Field]) -> None:
     for label, node in left.items():
-        if label.endswith(f"{_WRAPPER}['micro_step']") and node:
+        if label.is_of_wrapper and label.field[-1] == ".micro_step" and node:
             raise ValueError(
                 f"The old state holds {node} gradients of an unfinished window, which would be "
                 "lost. Finish the window before you leave accumulate or move it."
             )
     lost = [label for label, node in left.items() if not _is_optional(label, node)]
-    if extra := [label for label in lost if not _ungrouped(label).startswith(common)]:
+    if extra := [label for label in lost if label.field not in common]:
         raise ValueError(
             f"The old state has the extra {extra[0]}, which would be lost. {_BUILD_ALIKE}"
         )
-    warn_of_lost({label.rpartition(_OF)[2] for label in lost})
+    warn_of_lost({label.leaf for label in lost})

@@ -4,13 +4,13 @@ import dataclasses
 
 import optax
 
-from optax_ext._frontend.places import in_device_memory
 from optax_ext._frontend.trees import PyTree, float_leaves
 from optax_ext._step.masters import read_masters, with_masters
 from optax_ext.interop._chains import carry_over, entries, is_optax, warn_of_lost
 from optax_ext.interop._history import History, Run, check_same_entries
 from optax_ext.interop._optax import check_not_adamax, read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
+from pallas_kernels.places import in_device_memory
 
 
 def _continued(
@@ -102,9 +102,5 @@ def to_optax(
 
     Optax has no master weights, and keeps the moments in the parameters' dtype.
     """
-    return _continued(
-        state,
-        read(state, tx, params, needs_own=False),
-        Fresh(optax_tx, params, needs_own=False),
-        params,
-    )
+    run = read(state, tx, params, needs_own=False)
+    return _continued(state, run, Fresh(optax_tx, params, needs_own=False), params)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
 from jax.typing import ArrayLike
@@ -22,7 +22,7 @@ class History:
     steps: int
     """The schedule's position."""
     skipped: int = 0
-    tallies: dict[str, ArrayLike] = dataclasses.field(default_factory=dict)
+    tallies: Mapping[str, ArrayLike] = dataclasses.field(default_factory=dict)
     like_optax: bool = False
     """Whether `nu_max` is bias-corrected, and a complex leaf's `nu` is of |g|²."""
 

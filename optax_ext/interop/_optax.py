@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._frontend.checks import Number
-from optax_ext._frontend.places import placed_like
 from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves
-from optax_ext.interop._chains import entries, is_clock, is_optax, map_entries
+from optax_ext.interop._chains import Label, entries, is_clock, is_optax, map_entries
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
+from pallas_kernels.places import placed_like
 
 _ONE_COUNT = (
     "An exact continuation is impossible: Optax has one count. "
@@ -23,13 +23,9 @@ def _slots(node: PyTree) -> dict[str, PyTree]:
     return {field: tree for field, tree in node._asdict().items() if field != "count"}
 
 
-def read_optax(state: PyTree, left_alone: Container[str] = ()) -> Run:
-    nodes = [
-        x
-        for label, own in entries(state).items()
-        for x in own
-        if not is_optax(x) or label not in left_alone
-    ]
+def read_optax(state: PyTree, left_alone: Container[Label] = ()) -> Run:
+    labelled = ((label, x) for label, nodes in entries(state).items() for x in nodes)
+    nodes = [x for label, x in labelled if not is_optax(x) or label not in left_alone]
     # Adadelta keeps no count of its own.
     position, run = max((int(node.count) for node in nodes if is_clock(node)), default=0), {}
     for node in filter(is_optax, nodes):
@@ -45,10 +41,10 @@ def read_optax(state: PyTree, left_alone: Container[str] = ()) -> Run:
     return run
 
 
-def write_optax(fresh: PyTree, run: Run, params: PyTree, left_alone: Container[str]) -> PyTree:
+def write_optax(fresh: PyTree, run: Run, params: PyTree, left_alone: Container[Label]) -> PyTree:
     weights = float_leaves(params)
 
-    def fill(label: str, node: PyTree) -> PyTree:
+    def fill(label: Label, node: PyTree) -> PyTree:
         if not is_optax(node) or label in left_alone:
             return node
         mine, fields = {name: run[name] for name in float_leaves(node[-1]) if name in run}, {}

@@ -6,32 +6,22 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._frontend.places import in_device_memory, placed_like
-from optax_ext._frontend.state import (
-    Clock,
-    LeafState,
-    Unpacked,
-    check_kind,
-    check_leaf,
-    pack,
-    unpack,
-)
+from optax_ext._driver import jobs
+from optax_ext._driver.fit import check_leaf
+from optax_ext._driver.listener import Part
+from optax_ext._driver.plan import Plan
+from optax_ext._driver.scalars import StepScalars
 from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves, unwrapped
-from optax_ext._step.listener import Part
+from optax_ext._optimizer import Optimizer
+from optax_ext._optimizer.state import Clock, LeafState, Unpacked, check_kind, pack, unpack
 from optax_ext._step.parts import find, initialise, is_rule_state, replace
-from optax_ext._transformation import Optimizer
-from optax_ext._update import jobs
-from optax_ext._update.scalars import StepScalars
+from optax_ext.formats.floats import widened
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import MASTER
-from optax_ext.interop._history import (
-    History,
-    Run,
-    check_continues,
-    check_one_count,
-)
+from optax_ext.interop._history import History, Run, check_continues, check_one_count
 from optax_ext.rules.base import State
 from pallas_kernels.dispatch import Request
+from pallas_kernels.places import in_device_memory, placed_like
 from pallas_kernels.sharding import Placement
 from pallas_kernels.task import Arrays, Scalars, Tile
 
@@ -69,23 +59,21 @@ class Fresh:
 @functools.partial(jax.jit, static_argnums=0, static_argnames="encodes")
 def _recode(formats: Formats, arrays: Arrays, *, encodes: bool) -> Arrays:
     """From stored slots to plain floats, or back, on each device's shard."""
-    dtypes = {slot.name: format.dtype for slot, format in formats.slots}
-    like = arrays[min(dtypes)]
+    slots = [slot.name for slot, _ in formats.slots]
+    like = arrays[slots[0]]
 
     def body(arrays: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         if not encodes:
             return formats.decode(arrays, tile)
-        if formats.weight.dtype.kind == "c":
-            return {
-                k: (x if dtypes[k].kind == "c" else x.real).astype(dtypes[k])
-                for k, x in arrays.items()
-            }
-        wide = {name: x.astype(formats.weight.working_dtype) for name, x in arrays.items()}
+        wide = {name: x.astype(widened(formats.weight.dtype)) for name, x in arrays.items()}
         return formats.encode(wide, None, tile, {})
 
-    results = tuple(formats.layout(like.shape).keys() - {MASTER} if encodes else dtypes)
-    job = jobs.Job(arrays, None, body, like.shape, Placement.of(like), results)
-    return jobs.run([job], StepScalars({}), Request("xla"))[0]
+    dtype = formats.weight.dtype
+    plan = Plan(
+        position=0, shape=like.shape, dtype=dtype, update_dtype=dtype, placement=Placement.of(like)
+    )
+    results = tuple(formats.layout(like.shape).keys() - {MASTER} if encodes else slots)
+    return jobs.run([jobs.Job(plan, arrays, body, results)], StepScalars({}), Request("xla"))[0]
 
 
 def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
@@ -98,13 +86,10 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
         check_one_count(mine, float_leaves(part.params), remedy)
 
     def clock(history: History, count: int, fresh: Clock) -> Clock:
-        known = {
-            **rule.tallies(jax.tree.map(jnp.asarray, optimizer.hyper), history.updates),
-            **history.tallies,
-        }
-        return Clock(
-            jnp.int32(count), {k: jnp.asarray(known[k], x.dtype) for k, x in fresh.tallies.items()}
-        )
+        hyper = jax.tree.map(jnp.asarray, optimizer.hyper)
+        known = {**rule.tallies(hyper, history.updates), **history.tallies}
+        tallies = {name: jnp.asarray(known[name], x.dtype) for name, x in fresh.tallies.items()}
+        return Clock(jnp.int32(count), tallies)
 
     def leaf(name: Name, param: jax.Array, fresh: LeafState) -> LeafState:
         if not fresh.stored or name not in mine:
@@ -112,10 +97,8 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
         history, param, slots = mine[name], jnp.asarray(param), [slot.name for slot in rule.slots]
         check_continues(name, history, param, slots, like_optax=rule.couples_complex_parts)
         formats = options.storage.formats(rule, param.shape, param.dtype, str(name))
-        moments = {
-            slot: placed_like(x, in_device_memory(fresh.stored[slot]))
-            for slot, x in history.moments.items()
-        }
+        homes = in_device_memory(fresh.stored)
+        moments = {slot: placed_like(x, homes[slot]) for slot, x in history.moments.items()}
         own = fresh.clock and clock(history, history.updates, fresh.clock)
         return LeafState(fresh.stored | _recode(formats, moments, encodes=True), own)
 
@@ -143,22 +126,23 @@ def read(
         check_kind(options, own)
         tree = Tree.of(getattr(own, options.rule.slots[0].name))
         old = unpack(options, tree, own)
-        trained = {
-            name: leaf for name, leaf in zip(tree.names, old.leaves, strict=True) if leaf.stored
-        }
         weights = float_leaves(part.params)
-        for name, (stored, clock) in trained.items():
+        for name, (stored, clock) in zip(tree.names, old.leaves, strict=True):
+            if not stored:
+                continue
             if name not in weights:  # The caller reports it as lost.
                 run[name] = History({}, 0, int(old.clock.count))
                 continue
             param, clock = jax.typeof(weights[name]), clock or old.clock
             formats = options.storage.formats(options.rule, param.shape, param.dtype, str(name))
-            check_leaf(options.storage, formats.layout(param.shape), stored, str(name))
-            moments = _recode(
-                formats, {k: x for k, x in stored.items() if k != MASTER}, encodes=False
-            )
-            counts = int(clock.count), int(old.clock.count), int(old.skipped)
+            check_leaf(formats, param.shape, stored, str(name))
+            slots = {slot: x for slot, x in stored.items() if slot != MASTER}
             run[name] = History(
-                moments, *counts, dict(clock.tallies), options.rule.couples_complex_parts
+                moments=_recode(formats, slots, encodes=False),
+                updates=int(clock.count),
+                steps=int(old.clock.count),
+                skipped=int(old.skipped),
+                tallies=dict(clock.tallies),
+                like_optax=options.rule.couples_complex_parts,
             )
     return run

@@ -87,24 +87,13 @@ def from_paddle(
         for leaf, own in powers.items()
         if own and steps is None
     }
-    steps = (
-        max(updates.values(), default=int(scheduler.get("last_epoch", 0)))
-        if steps is None
-        else steps
-    )
+    if steps is None:
+        steps = max(updates.values(), default=int(scheduler.get("last_epoch", 0)))
     run = {}
     for leaf, own in keys.items():
-        run[leaf] = History(
-            moments={
-                slot: naming.inward(leaf, own[slot], saved[own[slot]]) for slot in fresh.slots(leaf)
-            },
-            updates=updates.get(leaf, steps),
-            steps=steps,
-            tallies={
-                f"paddle_{rate}": np.log(float(x)) if x > 0 else -np.inf
-                for rate, x in powers[leaf].items()
-            },
-        )
+        moments = {k: naming.inward(leaf, own[k], saved[own[k]]) for k in fresh.slots(leaf)}
+        logs = {f"paddle_{k}": math.log(x) if x > 0 else -np.inf for k, x in powers[leaf].items()}
+        run[leaf] = History(moments, updates.get(leaf, steps), steps, tallies=logs)
     exact = {
         leaf: naming.inward(leaf, f"master_weights[{name!r}]", masters[name])
         for leaf, name in naming.foreign.items()

@@ -27,6 +27,12 @@ def _locate(state_dict: StateDict, naming: Naming) -> dict[Name, tuple[int | str
         raise ValueError('The dict lacks "state" or "param_groups". Pass optimizer.state_dict().')
     by_key, by_name = {}, {}
     for group in state_dict["param_groups"]:
+        # RAdam's state has the same entries as Adam's. Only its options differ.
+        if {"betas", "foreach"} <= group.keys() and "amsgrad" not in group:
+            raise ValueError(
+                "The state_dict is that of RAdam or another variant, whose steps Adam does not "
+                "continue. Pass one of Adam, AdamW or Adadelta, or start afresh."
+            )
         for key, name in zip(
             group["params"], group.get("param_names", group["params"]), strict=True
         ):
@@ -36,10 +42,8 @@ def _locate(state_dict: StateDict, naming: Naming) -> dict[Name, tuple[int | str
         leaf: (by_name if name in by_name else by_key).get(str(name))
         for leaf, name in naming.foreign.items()
     }
-    claimed, stateful = (
-        [place[0] for place in places.values() if place],
-        set(map(str, state_dict["state"])),
-    )
+    claimed = [place[0] for place in places.values() if place]
+    stateful = set(map(str, state_dict["state"]))
     # A frozen parameter has no state, and needs no leaf.
     extra = [k for k, (key, _) in by_name.items() if key not in claimed and str(key) in stateful]
     found = [naming.foreign[leaf] for leaf, place in places.items() if place]
@@ -122,11 +126,8 @@ def to_torch(
     saved = {}
     for leaf, (index, group) in _locate(template, naming).items():
         history = run[leaf]
-        slots = (
-            ["e_g", "e_x"]
-            if "rho" in group
-            else ["mu", "nu", *["nu_max"] * group.get("amsgrad", False)]
-        )
+        slots = ["e_g", "e_x"] if "rho" in group else ["mu", "nu"]
+        slots += ["nu_max"] if group.get("amsgrad") else []
         check_continues(leaf, history, weights[leaf], slots, like_optax=False)
         arrays = {_ENTRIES[slot]: naming.outward(leaf, x) for slot, x in history.moments.items()}
         arrays["step"] = np.array(history.updates, np.float32)

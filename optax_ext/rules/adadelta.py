@@ -14,6 +14,7 @@ AdadeltaState = state_type("AdadeltaState", ("e_g", "e_x"), module=__name__)
 class Adadelta(Rule):
     state_type = AdadeltaState
     decay_rates = ("rho",)
+    terms = ("eps",)
 
     @property
     def slots(self) -> tuple[Slot, ...]:

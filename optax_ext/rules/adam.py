@@ -21,6 +21,7 @@ class Adam(Rule):
 
     state_type = AdamState
     decay_rates = ("b1", "b2")
+    terms = ("eps", "eps_root")
     optional_slots: ClassVar[Mapping[str, str]] = {"nu_max": "amsgrad"}
     optional_terms = ("eps_root",)
     corrects_bias = True

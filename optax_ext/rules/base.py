@@ -51,6 +51,8 @@ class Rule:
     state_type: ClassVar[type[State]]
     decay_rates: ClassVar[tuple[str, ...]]
     """Hyperparameters in [0, 1). Each arrives with its exact complement, as `one_minus_<name>`."""
+    terms: ClassVar[tuple[str, ...]] = ()
+    """The other hyperparameters, which are at least 0."""
     optional_slots: ClassVar[Mapping[str, str]] = {}
     """For each slot that only some states have, the boolean option that adds it."""
     optional_terms: ClassVar[tuple[str, ...]] = ()

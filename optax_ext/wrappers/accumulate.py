@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -11,32 +11,25 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike
 
+from optax_ext._driver.driver import Driver
+from optax_ext._driver.fit import by_leaf, check_leaf, check_type
+from optax_ext._driver.fresh import as_array, fresh_leaf, zero
+from optax_ext._driver.listener import current, sharing_traces
+from optax_ext._driver.plan import Leaves, is_trainable, plan_leaves
+from optax_ext._driver.scalars import next_count
+from optax_ext._driver.transformation import Transformation
 from optax_ext._frontend import checks
-from optax_ext._frontend.options import Guards, handed_on
-from optax_ext._frontend.plan import update_dtype, values_of, warn_of_underflow
-from optax_ext._frontend.row_grad import RowGrad
-from optax_ext._frontend.state import by_leaf, check_type
-from optax_ext._frontend.trees import (
-    GRADIENT_REMEDY,
-    Leaf,
-    Name,
-    PyTree,
-    Tree,
-    float_leaves,
-    is_inexact,
-)
-from optax_ext._step import metrics
-from optax_ext._step.base import Transformation
-from optax_ext._step.listener import NOBODY, Call, Move, Work, current, listening
-from optax_ext._step.parts import initialise, is_own, replace
-from optax_ext._step.rehearsal import Application
-from optax_ext._update import sums
-from optax_ext._update.advance import difference
-from optax_ext._update.fresh import as_array, zero, zeros_from
-from optax_ext._update.scalars import next_count
-from optax_ext.formats.floats import widened
+from optax_ext._frontend.options import Extra, Guards, handed_on
+from optax_ext._frontend.trees import PyTree, Tree
+from optax_ext._step.application import Application
+from optax_ext._step.metrics import has_skipped
+from optax_ext._step.parts import is_own, replace
+from optax_ext._step.rehearsal import Rehearsal
+from optax_ext.formats.weight import PARAM, UPDATE
+from optax_ext.wrappers import sums
+from optax_ext.wrappers.inner import shardings_of, visible_params, warn_of_frozen, with_zeros
+from optax_ext.wrappers.sums import TOTAL
 from optax_ext.wrappers.window import Window
-from pallas_kernels.dispatch import Request
 
 
 class AccumulateState(NamedTuple):
@@ -67,104 +60,77 @@ class _Accumulator(Transformation):
     def _length(self, windows: jax.Array) -> ArrayLike:
         return checks.count("every", self.every(windows) if callable(self.every) else self.every)
 
-    def start(self, params: PyTree) -> AccumulateState:
+    def fresh_state(self, params: PyTree) -> AccumulateState:
         with jax.ensure_compile_time_eval():
             self._length(jnp.int32(0))
         tree = Tree.of(params)
-        arrays = (as_array(x) if is_inexact(x) else None for x in tree.leaves)
-        totals = [x if x is None else zeros_from(x, widened(x.dtype)) for x in arrays]
+        arrays = (as_array(x) if is_trainable(x) else None for x in tree.leaves)
+        totals = (x if x is None else fresh_leaf(sums.formats(x.dtype), x)[TOTAL] for x in arrays)
         return AccumulateState(
-            self.tx.init(params), tree.build(totals), zero(), zero(), zero("bool"), zero()
+            inner_state=self.tx.init(visible_params(tree)),
+            total=tree.build(totals),
+            micro_step=zero(),
+            windows=zero(),
+            spoiled=zero("bool"),
+            skipped_windows=zero(),
         )
 
-    def _inner_options(self, params: PyTree) -> tuple[Request, set[Name]]:
-        """The backend that our optimizers in `tx` ask for, and the leaves that are lazy."""
-        requests, lazy = list[Request](), set[Name]()
+    def _inner(
+        self, leaves: Leaves, totals: Mapping[int, jax.Array], state: AccumulateState, extra: Extra
+    ) -> Application:
+        return Application(
+            tx=self.tx,
+            grads=with_zeros(leaves, totals),
+            state=state.inner_state,
+            params=visible_params(leaves.tree) if leaves.has_params else None,
+            shardings=shardings_of(leaves),
+            extra=handed_on(extra),
+            measures=current.get().measures,
+        )
 
-        def look() -> None:
-            for part in filter(None, initialise(is_own, self.tx.init, params)[1]):
-                requests.append(part.owner.request)
-                lazy.update(float_leaves(part.params) if part.owner.is_lazy else ())
-
-        jax.eval_shape(look)
-        return next(iter(requests), Request()), lazy
-
-    def proceed(
-        self, grads: PyTree, state: AccumulateState, params: PyTree, extra: dict[str, object]
+    def drive(
+        self, grads: PyTree, state: AccumulateState, params: PyTree, extra: Extra
     ) -> tuple[PyTree, AccumulateState]:
         check_type(state, AccumulateState)
-        listener, guards = current.get(), Guards().for_call(extra)
-        tree = Tree.of(state.total if params is None else params)
-        given = tree.leaves_of(grads, "The gradient tree", GRADIENT_REMEDY)
-        shardings = {path: listener.sharding(path) for path in tree.paths}
-        request, lazy = self._inner_options(tree.build(tree.leaves))
+        leaves = plan_leaves(grads, params, template=state.total, state=state.total)
+        tree = leaves.tree
+        stored = by_leaf(tree, {TOTAL: state.total})
+        for i, plan in leaves.plans.items():
+            if is_trainable(tree.leaves[i]):
+                check_leaf(sums.formats(plan.dtype), plan.shape, stored[i], tree.paths[i])
+        totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
+
+        rehearsal = Rehearsal(self._inner(leaves, totals, state, extra))
+        guards = Guards().for_call(extra)
+        request = rehearsal.request
+        driver = Driver(self, leaves, state, guards=guards, request=request, usage=rehearsal.usage)
+        facts = {"rates": rehearsal.rates(), "lazy": rehearsal.lazy, "is_window": True}
+        if driver.listener.rehearses:
+            return driver.rehearse(driver.plans, **facts), state
+        warn_of_frozen("accumulate", tree, rehearsal.usage, stored)
 
         number = state.micro_step + 1
         closes = number >= self._length(state.windows)
         spoiled = functools.reduce(jnp.logical_or, guards.skips, state.spoiled)
-        old = [own.get(sums.TOTAL) for own in by_leaf(tree, {sums.TOTAL: state.total})]
-        addition = sums.Addition.of(tree, old, given, shardings, request)
-        with listening(NOBODY):
-            totals, scalars = sums.add(addition, request, number, closes, guards.grad_scale)
+        jobs = [sums.job(plan, stored[plan.position]) for plan in driver.plans]
+        with sharing_traces():
+            added, scalars = sums.add(jobs, request, number, closes, guards.grad_scale)
+        totals |= added
 
-        means = tree.build(totals.get(i, grad) for i, grad in enumerate(given))
-        inner = Application(
-            self.tx,
-            means,
-            state.inner_state,
-            Tree.of(params),
-            shardings,
-            handed_on(extra),
-            listener.measures,
-        )
-        writes_params = listener.wants_params() and params is not None
-        weights = [None] * len(given) if params is None else tree.leaves
-        idle = list(map(_idle, tree.paths, weights, given, old))
-        sparse = {
-            i: tree.names[i] in lazy
-            for i in totals
-            if not is_inexact(values_of(given[i]))
-            or (isinstance(given[i], RowGrad) and tree.names[i] in lazy)
-        }
-        still = [move.param if writes_params else move.update for move in idle]
-        window = Window(inner, tree, still, sparse, writes_params)
+        inner = self._inner(leaves, totals, state, extra)
+        window = Window(driver=driver, inner=inner, rehearsal=rehearsal)
         ending = lax.cond(closes & ~spoiled, window.close, window.wait)
-
-        def moved(move: Move, x: Leaf) -> Move:
-            if not is_inexact(move.update):
-                return move
-            if writes_params:
-                return move._replace(
-                    update=difference(x, move.param, move.update.dtype), new_param=x
-                )
-            warn_of_underflow(
-                x.dtype, jax.typeof(x if move.param is None else move.param).dtype, move.path
-            )
-            return move._replace(update=x, new_param=None)
-
-        def work() -> list[Work]:
-            note = "only the sum of its gradients is ours"
-            own = [
-                Work(tree.paths[i], totals[i].nbytes, job, scalars, request, note)
-                for i, job in addition.jobs.items()
-            ]
-            return [*own, *window.work]
 
         norm = ending.norm
         if norm is not None:  # An open window holds a sum, and not yet a mean.
             norm /= jnp.where(closes, 1, number).astype(norm.dtype)
-        moves = list(map(moved, idle, ending.moved))
-        call = Call(moves, guards, request, work, True, norm, ending.rates, is_window=True)
-        updates = tree.build(move.update for move in listener.updated(call).moves)
-        total = tree.build(map(totals.get, range(len(given))))
-        return updates, _counted(state._replace(total=total), ending.inner_state, closes, spoiled)
-
-
-def _idle(path: str, param: Leaf, grad: Leaf, total: jax.Array | None) -> Move:
-    move = Move.idle(path, total if param is None else param, grad)._replace(param=param)
-    if total is None or not is_inexact(values_of(grad)):
-        return move
-    return move._replace(update=move.update.astype(update_dtype(grad, total.dtype)))
+        note = "only the sum of its gradients is ours"
+        work = [driver.work(job, scalars, job.arrays.values(), note) for job in jobs]
+        result = PARAM if driver.writes_params else UPDATE
+        results = {position: {result: x} for position, x in ending.leaves.items()}
+        updates = driver.report(results, work=[*work, *window.work], norm=norm, **facts)
+        state = state._replace(total=tree.build(map(totals.get, range(len(stored)))))
+        return updates, _counted(state, ending.inner_state, closes, spoiled)
 
 
 def _counted(
@@ -175,11 +141,12 @@ def _counted(
     def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
         return jnp.where(happened, next_count(count), count)
 
-    skipped = closes & (spoiled | metrics.has_skipped(old.inner_state, inner))
+    skipped = closes & (spoiled | has_skipped(old.inner_state, inner))
+    inner = replace(
+        is_own, lambda x: x._replace(skipped=counted(x.skipped, closes & spoiled)), inner
+    )
     return old._replace(
-        inner_state=replace(
-            is_own, lambda own: own._replace(skipped=counted(own.skipped, closes & spoiled)), inner
-        ),
+        inner_state=inner,
         micro_step=jnp.where(closes, 0, old.micro_step + 1),
         windows=counted(old.windows, closes & ~skipped),
         spoiled=spoiled & ~closes,

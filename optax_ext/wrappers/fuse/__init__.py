@@ -1,8 +1,7 @@
 """`fuse`: this library's kernels, master weights and guards for any Optax transformation.
 
-`call` runs one update. It checks its `inputs`, traces `tx.update` into a `graph`, cuts each leaf's
-elementwise `tail` out of that as a `program`, and runs it in a `body` through `leaves`. XLA
-computes the rest.
+`call` runs one update. It makes a `trace` of `tx.update`, cuts each leaf's elementwise `tail` out
+of that as a `program`, and hands it to the driver through `leaves`. XLA computes the rest.
 """
 
 import dataclasses
@@ -10,74 +9,66 @@ import dataclasses
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from optax_ext._driver.fit import check_meaning, check_type
+from optax_ext._driver.fresh import as_array, fresh_leaf, fresh_tags, zero
+from optax_ext._driver.plan import is_trainable
+from optax_ext._driver.transformation import Transformation
 from optax_ext._frontend import checks
-from optax_ext._frontend.options import Guards, checked_guards, checked_request, checked_storage
-from optax_ext._frontend.state import check_meaning, check_type
-from optax_ext._frontend.trees import PyTree, Tree, is_inexact
-from optax_ext._step.base import Transformation
-from optax_ext._step.parts import find, is_mapped_with_masters, is_own
-from optax_ext._update.fresh import as_array, fresh_tags, zero
+from optax_ext._frontend.options import Extra, Settings
+from optax_ext._frontend.trees import PyTree, Tree
+from optax_ext._step.parts import find, has_master_field, is_own
 from optax_ext.formats.weight import MASTER
-from optax_ext.wrappers.fuse import call
-from optax_ext.wrappers.fuse.call import Settings
+from optax_ext.wrappers.fuse.call import FusedCall
 from optax_ext.wrappers.fuse.state import FuseState, narrowed, wide
-from pallas_kernels.dispatch import Request
+from optax_ext.wrappers.inner import visible
+from pallas_kernels.task import Arrays
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Fused(Transformation):
+    tx: optax.GradientTransformation
     settings: Settings
-    guards: Guards
 
     needs_jit = True
 
     @property
-    def request(self) -> Request:
-        return self.settings.request
-
-    @property
     def _tags(self) -> dict[str, str]:
-        storage = self.settings.storage
-        return storage.tags | (
-            {"state_dtype": "bfloat16"} if storage.state_dtype == "bfloat16" else {}
-        )
+        is_narrow = self.settings.storage.state_dtype == "bfloat16"
+        return self.settings.storage.tags | ({"state_dtype": "bfloat16"} if is_narrow else {})
 
-    def start(self, params: PyTree) -> FuseState:
-        tree, storage = Tree.of(params), self.settings.storage
-        arrays = [as_array(x) if is_inexact(x) else x for x in tree.leaves]
-        formats = [
-            is_inexact(x) and storage.weight(x.dtype, path)
+    def fresh_state(self, params: PyTree) -> FuseState:
+        tree = Tree.of(params)
+        arrays = [as_array(x) if is_trainable(x) else x for x in tree.leaves]
+        masters: list[Arrays] = [
+            fresh_leaf(self.settings.storage.weight_formats(x.dtype, path), x)
+            if is_trainable(x)
+            else {}
             for path, x in zip(tree.paths, arrays, strict=True)
         ]
-        masters = [
-            f.write(wide(x), None)[MASTER] if f and f.master else None
-            for f, x in zip(formats, arrays, strict=True)
-        ]
-        has_master = any(x is not None for x in masters)
-        if not tree.leaves and storage.master_weights:
-            has_master = is_mapped_with_masters(self, params)
-
-        inner = self.settings.tx.init(tree.build(map(wide, arrays)) if tree.leaves else params)
+        has_master = has_master_field(self, self.settings.storage, params, masters)
+        seen = tree.build(wide(visible(x)) for x in arrays)
+        inner = self.tx.init(seen)
         if has_master and any(map(_asks_for_masters, find(is_own, inner))):
             raise ValueError(
                 "fuse keeps the master weights, and a layer inside it asks for its own. Pass "
                 "master_weights to the outer fuse alone, or drop one of the two layers."
             )
-        inner = narrowed(tree, inner) if storage.state_dtype == "bfloat16" else inner
+        if self.settings.storage.state_dtype == "bfloat16" and tree.leaves:
+            inner = narrowed(self.tx, seen, inner)
         return FuseState(
-            inner,
-            tree.build(masters) if has_master else None,
-            zero(),
-            zero(),
-            fresh_tags(self._tags),
+            inner_state=inner,
+            master=tree.build(x.get(MASTER) for x in masters) if has_master else None,
+            steps=zero(),
+            skipped=zero(),
+            tags=fresh_tags(self._tags),
         )
 
-    def proceed(
-        self, grads: PyTree, state: FuseState, params: PyTree, extra: dict[str, object]
+    def drive(
+        self, grads: PyTree, state: FuseState, params: PyTree, extra: Extra
     ) -> tuple[PyTree, FuseState]:
         check_type(state, FuseState)
         check_meaning(state, self.settings.storage, self._tags)
-        return call.update(self.settings, self.guards.for_call(extra), grads, state, params, extra)
+        return FusedCall(self, grads, state, params, extra).run()
 
 
 def _asks_for_masters(state: PyTree) -> bool:
@@ -110,7 +101,7 @@ def fuse(
             `skip_update` and `found_inf`, which `fuse` acts on itself.
         master_weights: As for `adam`, which describes the arguments that follow too.
         state_dtype: None, or "bfloat16" to narrow each array of the state that is shaped like
-            its parameter.
+            its parameter. A copy of the weights is never narrowed.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_ext
@@ -124,9 +115,4 @@ def fuse(
             'fuse cannot use state_dtype="int8", whose codes must know what each moment means. '
             'Pass state_dtype="bfloat16", or use optax_ext.adamw.'
         )
-    storage, request = (
-        checked_storage(master_weights, state_dtype, rounding),
-        checked_request(backend, interpret),
-    )
-    settings = Settings(checks.transformation(tx), storage, request, checks.seed(seed))
-    return _Fused(settings, checked_guards(clip_norm, skip_nonfinite, skip_above)).for_optax()
+    return _Fused(tx=checks.transformation(tx), settings=Settings.of(locals())).for_optax()

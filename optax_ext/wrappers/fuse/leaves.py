@@ -2,68 +2,59 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Container, Sequence
-from typing import NamedTuple
+from collections.abc import Collection, Container, Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from optax_ext._frontend.origin import Origin
-from optax_ext._frontend.trees import Leaf, is_inexact
-from optax_ext._update import jobs
-from optax_ext._update.jobs import GRAD, Job
-from optax_ext._update.scalars import StepScalars, noise_keys
-from optax_ext.formats.weight import MASTER, PARAM, UPDATE
-from optax_ext.wrappers.fuse.body import FusedBody
-from optax_ext.wrappers.fuse.graph import Node
-from optax_ext.wrappers.fuse.inputs import Weight
+from optax_ext._driver import jobs
+from optax_ext._driver.body import GRAD
+from optax_ext._driver.driver import Driver
+from optax_ext._driver.listener import Work
+from optax_ext._driver.plan import Plan
+from optax_ext._driver.scalars import StepScalars
+from optax_ext.formats.floats import Floats
+from optax_ext.formats.storage import Formats
+from optax_ext.formats.weight import PARAM, UPDATE
+from optax_ext.rules.base import Slot
 from optax_ext.wrappers.fuse.tail import Tail
-from pallas_kernels.dispatch import Request
-from pallas_kernels.task import Arrays, Body
+from optax_ext.wrappers.fuse.trace import Entry, Trace
+from pallas_kernels.graph import Node
+from pallas_kernels.task import Arrays
+
+_run = jax.jit(jobs.run, static_argnums=2)
 
 
-class Entry(NamedTuple):
-    """An array of the inner state."""
-
-    stored: Leaf
-    old: Node
-    new: Node
-
-    @property
-    def is_narrowed(self) -> bool:
-        return self.stored.dtype != self.old.aval.dtype
-
-    @property
-    def is_float_throughout(self) -> bool:
-        old, new = self.old.aval, self.new.aval
-        return is_inexact(self.stored) and (old.shape, old.dtype) == (new.shape, new.dtype)
-
-
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class FusedLeaf:
     """One leaf's arrays as they are stored, beside the nodes that stand for them in the graph."""
 
-    position: int
-    weight: Weight
-    param_node: Node | None
-    grad: Origin
-    grad_node: Node | None
-    update: Node
+    plan: Plan
+    trace: Trace
+    formats: Formats
+    """Those of the weight alone."""
+    master: Arrays
     entries: Sequence[Entry]
     left_to_xla: Collection[Node] = ()
     """The new values of the entries that the body does not write."""
 
     def __post_init__(self) -> None:
-        self.shape, dtype = self.weight.home.shape, self.weight.format.working_dtype
+        position = self.plan.position
         kept = (entry for entry in self.entries if entry.new not in self.left_to_xla)
-        self.named = {f"state{number}": entry for number, entry in enumerate(kept)}
-        own = {entry.old: name for name, entry in self.named.items()}
-        for node, name in (self.grad_node, GRAD), (self.param_node, PARAM):
-            own |= {node: name} if node and node.aval.shape == self.shape else {}
-        self.changed = {name: x.new for name, x in self.named.items() if x.new is not x.old}
-        roots = self.changed | {UPDATE: self.update}
-        self.tail = Tail(roots, own, self.left_to_xla, self.shape, dtype)
+        self.slots = {f"state{number}": entry for number, entry in enumerate(kept)}
+        self.changed = {name: x.new for name, x in self.slots.items() if x.new is not x.old}
+        operands = {entry.old: name for name, entry in self.slots.items()}
+        if self.plan.grad is not None:
+            operands[self.trace.grads[position]] = GRAD
+        if position in self.trace.params:
+            operands[self.trace.params[position]] = PARAM
+        self.tail = Tail(
+            roots=self.changed | {UPDATE: self.trace.updates[position]},
+            operands=operands,
+            stored=self.left_to_xla,
+            shape=self.plan.shape,
+            dtype=self.formats.weight.working_dtype,
+        )
 
     def without(self, computed: Container[Node]) -> "FusedLeaf":
         """Leaves to XLA the entries that it computes in any case, and can write as they are.
@@ -75,43 +66,25 @@ class FusedLeaf:
 
     @property
     def needs(self) -> list[Node]:
-        return [*self.tail.needs, *self.left_to_xla]
+        return [*self.tail.arrays.values(), *self.tail.scalars.values(), *self.left_to_xla]
 
-    @property
-    def state_bytes(self) -> int:
-        masters = [x for name, x in self.weight.stored.items() if name == MASTER]
-        return sum(x.nbytes for x in (*masters, *(entry.stored for entry in self.entries)))
-
-    def job(self, params: Collection[Node], *, writes_param: bool, stochastic: bool) -> Job:
+    def job(self, driver: Driver, params: Container[Node]) -> jobs.Job:
         """`params` are those of all leaves. The nodes that the tail needs must have values."""
-        tail, weight = self.tail, self.weight
-        entries = {k: x for k, x in self.named.items() if k in tail.reads or k in self.changed}
-        narrowed = tuple(name for name, entry in entries.items() if entry.is_narrowed)
-        noisy = stochastic and bool(narrowed or (weight.stored and weight.format.loses_digits))
-        grad_dtype = self.grad_node.aval.dtype if self.grad_node and GRAD in tail.reads else None
-        update_dtype = None if writes_param else weight.update_dtype
-        arrays = weight.stored | {name: entry.stored for name, entry in entries.items()}
-        arrays |= {k: jnp.broadcast_to(node.value, self.shape) for k, node in tail.arrays.items()}
+        tail = self.tail
+        slots = {k: x for k, x in self.slots.items() if k in tail.reads or k in self.changed}
+        narrowed = tuple(
+            (Slot(name, signed=True), Floats(entry.stored.dtype))
+            for name, entry in slots.items()
+            if entry.is_narrowed
+        )
+        arrays = self.master | {name: entry.stored for name, entry in slots.items()}
+        arrays |= {k: jnp.broadcast_to(x.value, self.plan.shape) for k, x in tail.arrays.items()}
+        plan = self.plan if GRAD in tail.reads else dataclasses.replace(self.plan, grad=None)
+        formats = dataclasses.replace(self.formats, slots=narrowed)
+        job = driver.job(plan, tail.program, formats, arrays, written=list(self.changed))
         # XLA would copy another leaf's parameter, to save it from the kernel that overwrites it.
         reads_another = any(node in params for node in tail.arrays.values())
-        return Job(
-            arrays,
-            None if grad_dtype is None else self.grad.array,
-            FusedBody(tail.program, weight.format, narrowed, grad_dtype, update_dtype, noisy),
-            self.shape,
-            weight.placement,
-            (*self.changed, *weight.stored.keys() & {MASTER}, PARAM if writes_param else UPDATE),
-            noisy,
-            source=self.grad.source,
-            fusible=tail.splits_a_fusion or reads_another,
-        )
-
-
-class Result(NamedTuple):
-    leaf: FusedLeaf
-    job: Job
-    scalars: StepScalars
-    arrays: Arrays
+        return dataclasses.replace(job, fusible=tail.splits_a_fusion or reads_another)
 
 
 def _one_for_each(nodes: Sequence[Node]) -> jax.Array:
@@ -119,30 +92,24 @@ def _one_for_each(nodes: Sequence[Node]) -> jax.Array:
     return values[nodes[0]] if len(values) == 1 else jnp.stack([values[node] for node in nodes])
 
 
-_run = jax.jit(jobs.run, static_argnums=2)
-
-
 def run(
-    leaves: Sequence[FusedLeaf],
-    work: Sequence[Job],
-    step: StepScalars,
-    seed: np.uint32 | jax.Array,
-    count: jax.Array,
-    request: Request,
-) -> dict[int, Result]:
-    """The results, by each leaf's position."""
-    groups, results = collections.defaultdict[Body, list[tuple[FusedLeaf, Job]]](list), {}
-    for leaf, job in zip(leaves, work, strict=True):
-        groups[job.body].append((leaf, job))
+    leaves: Iterable[FusedLeaf], driver: Driver, step: StepScalars, params: Container[Node]
+) -> tuple[dict[int, Arrays], list[Work]]:
+    """The results by each leaf's position, and the work that `explain` describes."""
+    groups = collections.defaultdict[object, list[tuple[FusedLeaf, jobs.Job]]](list)
+    for leaf in leaves:
+        job = leaf.job(driver, params)
+        # Under shard_map, one leaf's scalar must not make another's results vary.
+        varying = tuple(node.aval.manual_axis_type for node in leaf.tail.scalars.values())
+        groups[job.body, varying].append((leaf, job))
+    results, work = {}, []
     for group in groups.values():
-        members, own_jobs = zip(*group, strict=True)
-        names, positions = members[0].tail.scalars, [leaf.position for leaf in members]
-        own = step._replace(
-            own={k: _one_for_each([x.tail.scalars[k] for x in members]) for k in names}
-        )
-        own = own.times_each([leaf.grad.factor for leaf in members], np.dtype("float32"))
-        if own_jobs[0].noisy:
-            own = own._replace(noise_key=noise_keys(seed, count, positions))
-        for (leaf, job), arrays in zip(group, _run(own_jobs, own, request), strict=True):
-            results[leaf.position] = Result(leaf, job, own, arrays)
-    return results
+        tails = [leaf.tail for leaf, _ in group]
+        scalars = {k: _one_for_each([x.scalars[k] for x in tails]) for k in tails[0].scalars}
+        own_step = step._replace(own=scalars)
+        written = _run([job for _, job in group], own_step, driver.request)
+        for (leaf, job), arrays in zip(group, written, strict=True):
+            results[leaf.plan.position] = arrays
+            state = [*leaf.master.values(), *(entry.stored for entry in leaf.entries)]
+            work.append(driver.work(job, own_step, state, leaf.tail.describe()))
+    return results, work

@@ -1,5 +1,6 @@
 """Elementwise code that every backend can run, in a form that equal leaves share."""
 
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -9,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.task import Arrays, Scalars
+from optax_ext._driver.scalars import StepScalars
+from pallas_kernels.task import Arrays, Tile
 
 
 def _power(x: jax.Array, exponent: int) -> jax.Array:
@@ -59,22 +61,20 @@ class Instruction(NamedTuple):
     options: tuple[Any, ...]
 
 
-class Program(NamedTuple):
-    """Names stand for operands, scalars and the results of earlier instructions."""
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """The maths of a fused leaf. Names stand for operands, scalars and earlier results."""
 
     scalars: tuple[tuple[str, np.dtype], ...]
     instructions: tuple[Instruction, ...]
     results: tuple[tuple[str, str], ...]
     """Each result's name, and the name of its value."""
 
-    def run(self, arrays: Arrays, scalars: Scalars) -> Arrays:
+    def __call__(self, arrays: Arrays, step: StepScalars, tile: Tile) -> Arrays:
         values = dict(arrays)
         for name, dtype in self.scalars:  # A kernel gets a boolean as an integer.
-            values[name] = (
-                scalars[name].astype(jnp.int32) > 0
-                if dtype.kind == "b"
-                else scalars[name].astype(dtype)
-            )
+            scalar = step.own[name]
+            values[name] = scalar.astype(jnp.int32) > 0 if dtype.kind == "b" else scalar
         for result, operation, inputs, options in self.instructions:
             values[result] = OPERATIONS[operation](*(values[name] for name in inputs), *options)
         return {name: values[value] for name, value in self.results}

@@ -1,12 +1,14 @@
-"""The state of `fuse`, and the way between its stored arrays and those that `tx` sees."""
+"""The state of `fuse`, and which of the wrapped transformation's arrays it stores narrow."""
 
+import warnings
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 
-from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_array, is_inexact
+from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, is_inexact
+from optax_ext._step.masters import FreshEntries
 from optax_ext.formats.floats import widened
 
 
@@ -23,31 +25,34 @@ jax.export.register_namedtuple_serialization(FuseState, serialized_name="optax_e
 
 
 def wide(x: Leaf) -> Leaf:
-    """A 16-bit array as float32, and anything else as it is."""
+    """A narrow float array as float32, and anything else as it is."""
     is_narrow = is_inexact(x) and jax.typeof(x).dtype.itemsize < 4
     return jnp.asarray(x, widened(x.dtype)) if is_narrow else x
 
 
-def owner(params: Tree, path: jax.tree_util.KeyPath, x: Leaf) -> int | None:
-    """The leaf that an entry of the inner state belongs to, if it has that leaf's shape."""
-    position = params.owner(path) if is_array(x) and np.ndim(x) else None
-    fits = position is not None and np.shape(params.leaves[position]) == np.shape(x)
-    return position if fits else None
+def _narrowable(fresh: FreshEntries) -> set[Name]:
+    """The float32 entries that are shaped like their parameter."""
+    return {k for k, x in fresh.like_parameter.items() if x.ndim and x.dtype == jnp.float32}
 
 
-def narrowed(params: Tree, inner: PyTree) -> PyTree:
-    def narrow(path: jax.tree_util.KeyPath, x: Leaf) -> Leaf:
-        is_stored_narrow = owner(params, path, x) is not None and x.dtype == jnp.float32
-        return x.astype(jnp.bfloat16) if is_stored_narrow else x
+def narrowed(tx: optax.GradientTransformation, params: PyTree, inner: PyTree) -> PyTree:
+    """A copy of the weights is left as it is, since steps far below its last place add up in it."""
+    fresh = FreshEntries(tx, params)
+    names = _narrowable(fresh) - fresh.copies.keys()
+    tree = Tree.of(inner)
+    return tree.build(x.astype(jnp.bfloat16) if k in names else x for k, x in tree.by_name.items())
 
-    return jax.tree.map_with_path(narrow, inner)
 
-
-def restored(params: Tree, stored: PyTree, fresh: PyTree) -> PyTree:
-    """Undoes `narrowed`. Only a `fresh` state shows which entries are bfloat16 of their own."""
-    dtypes = {name: getattr(x, "dtype", None) for name, x in Tree.of(fresh).by_name.items()}
-    tree = Tree.of(stored)
-    return tree.build(
-        wide(x) if owner(params, path, x) is not None and dtypes.get(name) == jnp.float32 else x
-        for path, name, x in zip(tree.keys, tree.names, tree.leaves, strict=True)
-    )
+def restored(tx: optax.GradientTransformation, params: PyTree, inner: PyTree) -> PyTree:
+    """Undoes `narrowed`. Only a fresh state shows which entries are bfloat16 of their own."""
+    fresh = FreshEntries(tx, params)
+    names = _narrowable(fresh)
+    tree = Tree.of(inner)
+    stored = tree.by_name
+    if copies := [k for k in names & fresh.copies.keys() if stored[k].dtype == jnp.bfloat16]:
+        warnings.warn(
+            f"The state's {min(copies)} copies the weights, but is stored in bfloat16, which "
+            "loses small steps. Widen it with optax_ext.interop.convert(state, tx, tx, params).",
+            stacklevel=2,
+        )
+    return tree.build(wide(x) if name in names else x for name, x in stored.items())

@@ -9,11 +9,35 @@ from collections.abc import Container, Mapping
 import numpy as np
 
 from optax_ext.formats.floats import is_half
-from optax_ext.wrappers.fuse.graph import Node
 from optax_ext.wrappers.fuse.program import ON_BOOLEANS, ON_FLOATS, Instruction, Program
+from pallas_kernels.graph import Node
 
 _STORES_ITS_RESULT = {None, "dot_general", "while", "scan", "cond"}
-_DEEPEST, _HIGHEST_POWER = 200, 8
+_DEEPEST = 200
+_HIGHEST_POWER = 8
+
+
+def _is_in_programs(node: Node, dtype: np.dtype) -> bool:
+    """Whether a program whose arithmetic is in `dtype` has the node's operation on its types."""
+    sources = [x.aval.dtype for x in node.inputs]
+    target = node.aval.dtype
+    if node.operation == "convert_element_type":
+        widens = target == dtype and (sources[0] in (dtype, bool) or is_half(sources[0]))
+        return widens or (sources[0] == dtype and is_half(target))
+    if node.operation == "select_n":
+        return sources == [bool, dtype, dtype]
+    if node.operation == "integer_pow" and not 0 < abs(node.params["y"]) <= _HIGHEST_POWER:
+        return False
+    if sources[0] == np.bool_:
+        return node.operation in ON_BOOLEANS
+    return sources[0] == dtype and node.operation in ON_FLOATS
+
+
+def _options(node: Node) -> tuple[object, ...]:
+    """What the node's operation takes beside its inputs."""
+    if node.operation == "convert_element_type":
+        return (node.aval.dtype,)
+    return (node.params["y"],) if node.operation == "integer_pow" else ()
 
 
 class Tail:
@@ -21,28 +45,30 @@ class Tail:
 
     def __init__(
         self,
+        *,
         roots: Mapping[str, Node],
-        own: Mapping[Node, str],
+        operands: Mapping[Node, str],
         stored: Container[Node],
         shape: tuple[int, ...],
         dtype: np.dtype,
     ) -> None:
-        """`own` names the inputs that the body decodes itself, and XLA writes out the `stored`
-        nodes in any case. Arithmetic is in `dtype`."""
-        self._own, self._stored, self._shape, self._dtype = own, stored, shape, dtype
-        self._names, self._instructions = dict[Node, str](), list[Instruction]()
-        self._uniform = set[str]()
-        self.arrays, self.scalars, self.reads = dict[str, Node](), dict[str, Node](), set[str]()
+        """The body decodes the `operands` itself. XLA writes the `stored` nodes in any case."""
+        self._operands = operands
+        self._stored = stored
+        self._shape = shape
+        self._dtype = dtype
+        self._names: dict[Node, str] = {}
+        self._instructions: list[Instruction] = []
+        self._uniform: set[str] = set()  # The values that are the same for all elements.
+        self.arrays: dict[str, Node] = {}
+        self.scalars: dict[str, Node] = {}
+        self.reads: set[str] = set()
         results = []
         for result, node in roots.items():
-            name = self._visit(node, 0)
-            results.append((result, self._array(node) if name in self._uniform else name))
+            name = self._visit(node, depth=0)
+            results.append((result, self._take_array(node) if name in self._uniform else name))
         scalars = tuple((name, node.aval.dtype) for name, node in self.scalars.items())
         self.program = Program(scalars, tuple(self._instructions), tuple(results))
-
-    @property
-    def needs(self) -> list[Node]:
-        return [*self.arrays.values(), *self.scalars.values()]
 
     @property
     def splits_a_fusion(self) -> bool:
@@ -51,61 +77,49 @@ class Tail:
         return any(node.operation not in _STORES_ITS_RESULT for node in fresh)
 
     def describe(self) -> str:
+        fused = f"fused {len(self._instructions)} operations"
         rest = sorted({node.operation or "a stored array" for node in self.arrays.values()})
-        return (
-            f"fused {len(self._instructions)} operations"
-            + f", after XLA's {', '.join(rest)}" * bool(rest)
-        )
+        return f"{fused}, after XLA's {', '.join(rest)}" if rest else fused
 
     def _is_scalar(self, node: Node) -> bool:
         return node.aval.size == 1 and node.aval.dtype in (self._dtype, bool)
 
-    def _options(self, node: Node) -> tuple[object, ...] | None:
-        """What the node's operation takes beside its inputs, or None if no program can hold it."""
-        if (
-            not node.equation
-            or not node.inputs
-            or node in self._stored
-            or node.aval.shape != self._shape
-            or node.aval.size <= 1
-        ):
-            return None
-        if not all(x.aval.shape == self._shape or self._is_scalar(x) for x in node.inputs):
-            return None
-        name, dtypes = node.operation, [x.aval.dtype for x in node.inputs]
-        if name == "convert_element_type":
-            ends = [x for x in (dtypes[0], node.aval.dtype) if x != self._dtype]
-            is_plain = not ends or (len(ends) == 1 and (is_half(ends[0]) or dtypes[0] == np.bool_))
-            return (node.aval.dtype,) if is_plain else None
-        if name == "select_n":
-            return () if dtypes == [bool, self._dtype, self._dtype] else None
-        if name not in (
-            ON_BOOLEANS if dtypes[0] == np.bool_ else ON_FLOATS if dtypes[0] == self._dtype else ()
-        ):
-            return None
-        power = node.equation.params.get("y")
-        return () if power is None else (power,) if 0 < abs(power) <= _HIGHEST_POWER else None
+    def _is_elementwise(self, node: Node) -> bool:
+        if not node.inputs or node in self._stored:
+            return False
+        if node.aval.shape != self._shape or node.aval.size <= 1:
+            return False
+        fits = all(x.aval.shape == self._shape or self._is_scalar(x) for x in node.inputs)
+        return fits and _is_in_programs(node, self._dtype)
 
-    def _array(self, node: Node) -> str:
-        self.arrays[name := f"array{len(self.arrays)}"] = node
+    def _take_array(self, node: Node) -> str:
+        name = f"array{len(self.arrays)}"
+        self.arrays[name] = node
         return name
 
     def _visit(self, node: Node, depth: int) -> str:
-        if node.operation == "broadcast_in_dim" and self._is_scalar(node.inputs[0]):
-            node = node.inputs[0] if node.aval.shape == self._shape else node
+        """The name of the node's value in the program."""
+        is_broadcast = node.operation == "broadcast_in_dim" and node.aval.shape == self._shape
+        if is_broadcast and self._is_scalar(node.inputs[0]):
+            node = node.inputs[0]
         if node in self._names:
             return self._names[node]
-        if node in self._own:
-            self.reads.add(name := self._own[node])
+        if node in self._operands:
+            name = self._operands[node]
+            self.reads.add(name)
         elif self._is_scalar(node):
-            self.scalars[name := f"scalar{len(self.scalars)}"] = node
+            name = f"scalar{len(self.scalars)}"
+            self.scalars[name] = node
             self._uniform.add(name)
-        elif depth < _DEEPEST and (options := self._options(node)) is not None:
+        elif depth < _DEEPEST and self._is_elementwise(node):
             inputs = tuple(self._visit(x, depth + 1) for x in node.inputs)
             name = f"value{len(self._instructions)}"
-            self._instructions.append(Instruction(name, str(node.operation), inputs, options))
-            self._uniform |= {name} if self._uniform.issuperset(inputs) else set()
+            self._instructions.append(
+                Instruction(name, str(node.operation), inputs, _options(node))
+            )
+            if self._uniform.issuperset(inputs):
+                self._uniform.add(name)
         else:
-            name = self._array(node)
+            name = self._take_array(node)
         self._names[node] = name
         return name

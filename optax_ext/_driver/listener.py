@@ -6,17 +6,15 @@ It is a context variable rather than an extra argument, which some wrappers drop
 import contextlib
 import contextvars
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
-import jax.numpy as jnp
 
+from optax_ext._driver.scalars import StepScalars
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Guards
-from optax_ext._frontend.trees import Leaf, PyTree, is_array
-from optax_ext._update.jobs import Job
-from optax_ext._update.scalars import StepScalars
+from optax_ext._frontend.trees import Leaf, PyTree, type_of
 from pallas_kernels.dispatch import Request
 
 
@@ -30,51 +28,40 @@ class Move(NamedTuple):
     new_param: Leaf
     """None unless the transformation wrote the parameter itself, or left it alone."""
 
-    @classmethod
-    def idle(cls, path: str, param: Leaf, grad: Leaf) -> "Move":
-        """Its update is what `optax.apply_updates` adds without changing a bit."""
-        like = grad if param is None else param
-        if not is_array(like) or jnp.issubdtype(jax.typeof(like).dtype, jax.dtypes.extended):
-            return cls(path, param, grad, None, param)
-        zeros = jnp.zeros_like(like)
-        return cls(
-            path, param, grad, -zeros if jnp.issubdtype(zeros.dtype, jnp.inexact) else zeros, param
-        )
-
 
 class Work(NamedTuple):
     """What `explain` needs to know of one leaf."""
 
     path: str
     state_bytes: int
-    job: Job
+    job: Any
+    """A `Job`, whose module imports this one."""
     scalars: StepScalars
     request: Request
     note: str = ""
 
     def abstract(self) -> "Work":
-        def kind(x: jax.Array) -> jax.ShapeDtypeStruct:
-            return jax.ShapeDtypeStruct(jnp.shape(x), jax.typeof(x).dtype)
-
-        return self._replace(
-            job=jax.tree.map(kind, self.job), scalars=jax.tree.map(kind, self.scalars)
-        )
+        job, scalars = jax.tree.map(type_of, (self.job, self.scalars))
+        return self._replace(job=job, scalars=scalars)
 
 
 class Call(NamedTuple):
     """One call of the `update` of one of our transformations."""
 
-    moves: Sequence[Move]
+    owner: Any
+    state: PyTree
+    """The one that it was given."""
     guards: Guards
     request: Request
-    work: Callable[[], list[Work]]
-    aims_at_weights: bool
-    norm: jax.Array | None
+    moves: Sequence[Move] = ()
+    work: Sequence[Work] = ()
+    norm: jax.Array | None = None
     """The unscaled norm of its gradients, if it took that."""
-    rates: tuple[Number, ...]
-    schedule: Callable[[jax.Array], Leaf] | None = None
     is_window: bool = False
     """Whether the norm is that of the mean of several gradients."""
+    rates: tuple[Number, ...] = ()
+    lazy: Collection[str] = ()
+    """The paths of the leaves in which only the rows that have a gradient move."""
     trace: object = None
     """The trace in which its values are valid."""
 
@@ -83,7 +70,6 @@ class Part(NamedTuple):
     """One of our transformations in a chain, with its share of the parameters and a fresh state."""
 
     owner: Any
-    """A `Transformation`, whose module imports this one."""
     params: PyTree
     state: PyTree
 
@@ -93,6 +79,8 @@ class Listener:
 
     measures: bool = False
     """Whether metrics are wanted."""
+    rehearses: bool = False
+    """Whether stand-ins for the updates will do."""
 
     def initialised(self, part: Part) -> None:
         pass
@@ -104,9 +92,8 @@ class Listener:
     def sharding(self, path: str) -> object:
         return None
 
-    def updated(self, call: Call) -> Call:
-        """The call, with the updates that it must hand on."""
-        return call
+    def updated(self, call: Call) -> None:
+        pass
 
 
 L = TypeVar("L", bound=Listener)
@@ -114,7 +101,8 @@ NOBODY = Listener()
 current = contextvars.ContextVar("listener", default=NOBODY)
 
 # A listener changes what is traced, so each gets a number of its own in the key of jit's cache.
-_cache_key, _numbers = jax.make_user_context(0), itertools.count(1)
+_cache_key = jax.make_user_context(0)
+_numbers = itertools.count(1)
 
 
 @contextlib.contextmanager
@@ -125,3 +113,10 @@ def listening(listener: L) -> Iterator[L]:
             yield listener
     finally:
         current.reset(token)
+
+
+@contextlib.contextmanager
+def sharing_traces() -> Iterator[None]:
+    """For our own jitted functions, which no listener changes, so that one trace serves all."""
+    with _cache_key(0):
+        yield

@@ -1,23 +1,23 @@
 """Unscaling, clipping and skipping, from one read of the gradients."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ext._driver import jobs
+from optax_ext._driver.body import GRAD
+from optax_ext._driver.plan import Plan
+from optax_ext._driver.scalars import StepScalars, scalar_dtype
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Guards
-from optax_ext._frontend.row_grad import RowGrad
-from optax_ext._update import jobs
-from optax_ext._update.jobs import GRAD, Job
-from optax_ext._update.scalars import StepScalars
 from optax_ext.formats.floats import widened
+from optax_ext.formats.storage import Formats
 from optax_ext.rules.base import root
 from pallas_kernels.dispatch import Request
-from pallas_kernels.sharding import Placement
 from pallas_kernels.task import Arrays, Scalars, Tile
 
 _SHRINK = 2.0**-90
@@ -49,37 +49,38 @@ def _squares(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
     return Squares(grad * grad, shrunk * shrunk)._asdict()
 
 
-def reading(grad: jax.Array | RowGrad, shape: tuple[int, ...], placement: Placement) -> Job:
-    """The job that reads one gradient for the norm."""
-    return Job({}, grad, _squares, shape, placement, lazy=True)
+def sum_of_squares(plans: Sequence[Plan], request: Request) -> Squares:
+    readings = [jobs.Job(x, {}, _squares, (), lazy=True) for x in plans if x.grad is not None]
+    if not readings:
+        return Squares(*jnp.zeros(2, "float32"))
+    return Squares(**jobs.total(readings, request))
 
 
-def sum_of_squares(readings: Sequence[Job], request: Request) -> Squares:
-    return (
-        Squares(**jobs.total(readings, request)) if readings else Squares(*jnp.zeros(2, "float32"))
-    )
-
-
-def largest_safe_norm(dtypes: Iterable[np.dtype]) -> float:
-    """Gradients within this norm cannot overflow moments that are kept in these dtypes."""
+def _largest_safe_norm(formats: Collection[Formats]) -> float:
+    """Gradients within this norm cannot overflow the moments."""
+    dtypes = {each.weight.working_dtype for each in formats}
+    dtypes |= {format.dtype for each in formats for _, format in each.slots}
     limits = [float(jnp.finfo(x).max) for x in dtypes if jnp.issubdtype(x, jnp.inexact)]
     # Only a first moment is ever kept in float16. Any other may be a mean of squares.
     return min((x if x < 2**16 else x**0.5 / 1.01 for x in limits), default=np.inf)
 
 
 def guard(
-    guards: Guards, readings: Sequence[Job], request: Request, dtype: np.dtype, safe_norm: float
+    guards: Guards, plans: Sequence[Plan], formats: Collection[Formats], request: Request
 ) -> tuple[StepScalars, jax.Array | None]:
     """The factors on the gradients and whether the step takes place; and the norm, if needed."""
+    dtype = scalar_dtype(each.weight.dtype for each in formats)
     scale = jnp.asarray(1 if guards.grad_scale is None else guards.grad_scale, dtype)
     step = StepScalars({}, grad_factor=None if guards.grad_scale is None else 1 / scale)
-    go, unscaled = [~jnp.asarray(flag, bool) for flag in guards.skips], None
+    conditions = [~jnp.asarray(flag, bool) for flag in guards.skips]
+    unscaled = None
     if guards.needs_norm:
-        squares = sum_of_squares(readings, request)
+        squares = sum_of_squares(plans, request)
         norm, shrink = (x.astype(dtype) for x in squares.norm())
-        factor, unscaled = 1 / (shrink * scale), squares.unscaled_norm(scale)
+        factor = 1 / (shrink * scale)
+        unscaled = squares.unscaled_norm(scale)
         if guards.skip_above is not None:
-            go.append(unscaled <= jnp.asarray(guards.skip_above, unscaled.dtype))
+            conditions.append(unscaled <= jnp.asarray(guards.skip_above, unscaled.dtype))
         if guards.clip_norm is not None:
             # Two factors together unscale and clip. One alone could underflow.
             limit = jnp.asarray(guards.clip_norm, dtype)
@@ -87,5 +88,8 @@ def guard(
             factor = jnp.where(within, factor, limit / jnp.where(within, 1, norm))
             step = step._replace(grad_shrink=shrink, grad_factor=factor)
         if guards.skip_nonfinite:
-            go += [jnp.isfinite(scale), jnp.isfinite(1 / scale), norm * jnp.abs(factor) < safe_norm]
-    return step._replace(enabled=functools.reduce(jnp.logical_and, go) if go else None), unscaled
+            is_safe = norm * jnp.abs(factor) < _largest_safe_norm(formats)
+            conditions += [jnp.isfinite(scale), jnp.isfinite(1 / scale), is_safe]
+    if conditions:
+        step = step._replace(enabled=functools.reduce(jnp.logical_and, conditions))
+    return step, unscaled

@@ -1,7 +1,7 @@
 """The numbers that a step computes once, and then hands to the body of every leaf."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,13 @@ import optax
 from optax_ext.formats.bits import scramble
 from pallas_kernels.task import Arrays, Scalars, Tile
 
+T = TypeVar("T")
+
 INDEX = "index"
 """An operand that gives each element's position, where the tile cannot."""
 
-_LARGEST_COUNT, _NOISE_PERIOD = 2**31 - 1, 2**16
+_LARGEST_COUNT = 2**31 - 1
+_NOISE_PERIOD = 2**16
 
 
 class StepScalars(NamedTuple):
@@ -25,9 +28,6 @@ class StepScalars(NamedTuple):
     enabled: jax.Array | None = None
     grad_shrink: jax.Array | None = None
     grad_factor: jax.Array | None = None
-    rate: jax.Array | None = None
-    decay: jax.Array | None = None
-    mask: jax.Array | None = None
     noise_key: jax.Array | None = None
 
     def flat(self) -> Scalars:
@@ -35,7 +35,9 @@ class StepScalars(NamedTuple):
         return self.own | {k: x for k, x in self._asdict().items() if k != "own" and x is not None}
 
     @classmethod
-    def of(cls, flat: Scalars) -> "StepScalars":
+    def of(cls, flat: Scalars, dtype: np.dtype) -> "StepScalars":
+        """Undoes `flat`, for a body whose arithmetic is in `dtype`."""
+        flat = {name: x.astype(dtype) if x.dtype.kind == "f" else x for name, x in flat.items()}
         own = {name: x for name, x in flat.items() if name not in cls._fields}
         return cls(own, **{name: x for name, x in flat.items() if name in cls._fields})
 
@@ -57,6 +59,11 @@ class StepScalars(NamedTuple):
             grad = grad if factor is None else grad * factor.astype(grad.dtype)
         return grad
 
+    def unless_skipped(self, taken: T, skipped: T) -> T:
+        if self.enabled is None:
+            return taken
+        return jax.tree.map(lambda a, b: jnp.where(self.enabled, a, b), taken, skipped)  # type: ignore[arg-type]
+
     def noise(self, operands: Arrays, tile: Tile) -> jax.Array:
         assert self.noise_key is not None
         return scramble((operands[INDEX] if INDEX in operands else tile.index()) + self.noise_key)
@@ -70,8 +77,11 @@ def next_count(count: jax.Array, *, seeds_noise: bool = False) -> jax.Array:
     return following
 
 
-def noise_keys(
-    seed: np.uint32 | jax.Array, count: jax.Array, positions: Sequence[int]
-) -> jax.Array:
-    step_key = scramble(scramble(jnp.asarray(seed).astype(jnp.int32)) + count)
-    return scramble(step_key + np.array(positions, np.int32))
+def step_key(seed: np.uint32 | jax.Array, count: jax.Array) -> jax.Array:
+    """The `noise_key` of a step, from which `jobs.run` makes one for each leaf."""
+    return scramble(scramble(jnp.asarray(seed).astype(jnp.int32)) + count)
+
+
+def scalar_dtype(leaf_dtypes: Iterable[np.dtype]) -> np.dtype:
+    is_double = any(jnp.finfo(dtype).bits == 64 for dtype in set(leaf_dtypes))
+    return np.dtype("float64" if is_double else "float32")

@@ -7,23 +7,24 @@ from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from optax_ext._frontend.places import split_like
-from optax_ext._frontend.plan import STATIC
-from optax_ext._frontend.row_grad import RowGrad
+from optax_ext._driver.body import GRAD
+from optax_ext._driver.plan import Plan
+from optax_ext._driver.scalars import INDEX, StepScalars, scalar_dtype
+from optax_ext._frontend.row_grad import RowGrad, merged
 from optax_ext._frontend.trees import PyTree
-from optax_ext._update import rows
-from optax_ext._update.scalars import INDEX, StepScalars
+from optax_ext.formats.bits import scramble
 from optax_ext.formats.storage import is_scale
 from optax_ext.formats.weight import PARAM, UPDATE
 from pallas_kernels import dispatch, sharding
 from pallas_kernels.dispatch import Request
+from pallas_kernels.places import split_like
+from pallas_kernels.scatter import scatter
 from pallas_kernels.sharding import Placement
-from pallas_kernels.task import Arrays, Body, Source, Task, add, strided_index, wrap_int32
-
-GRAD = "grad"
+from pallas_kernels.task import STATIC, Arrays, Body, Task, add, strided_index, wrap_int32
 
 
 @jax.tree_util.register_dataclass
@@ -31,17 +32,14 @@ GRAD = "grad"
 class Job:
     """A body and its operands, however they are split over devices."""
 
+    plan: Plan
+    """Its gradient, which may be sparse, is the operand `GRAD`."""
     arrays: Arrays
-    grad: jax.Array | RowGrad | None
-    """The operand `GRAD`, which may be sparse."""
     body: Body = dataclasses.field(metadata=STATIC)
-    shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
-    placement: Placement = dataclasses.field(metadata=STATIC)
-    results: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
+    results: tuple[str, ...] = dataclasses.field(metadata=STATIC)
     noisy: bool = dataclasses.field(default=False, metadata=STATIC)
     lazy: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether only the rows that a sparse gradient names are worked on."""
-    source: Source = dataclasses.field(default=Source.ARGUMENT, metadata=STATIC)
     fusible: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether XLA should have it, unless a kernel saves more than the fusion would."""
 
@@ -49,33 +47,36 @@ class Job:
     def runs_on(self) -> Placement:
         """The placement, or a blank one if it cuts through blocks."""
         has_blocks = any(map(is_scale, (*self.arrays, *self.results)))
-        return self.placement.for_blocks(self.shape) if has_blocks else self.placement
+        placement = self.plan.placement
+        return placement.for_blocks(self.plan.shape) if has_blocks else placement
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return self.runs_on.local_shape(self.plan.shape)
 
     def specs_of(self, names: Iterable[str]) -> PyTree:
-        own = self.placement
-        return {name: own.blocks_spec(self.shape) if is_scale(name) else own.spec for name in names}
+        placement, shape = self.plan.placement, self.plan.shape
+        return {k: placement.blocks_spec(shape) if is_scale(k) else placement.spec for k in names}
 
     def specs(self) -> "Job":
         """How each of the arrays is split. Every device gets all ids of a `RowGrad`."""
-        grad: PyTree = None if self.grad is None else self.placement.spec
-        if isinstance(self.grad, RowGrad):
-            rows_spec: PyTree = PartitionSpec(*[None] * jnp.ndim(self.grad.ids), *grad[1:])
-            grad = RowGrad(PartitionSpec(), rows_spec)  # type: ignore[arg-type]
-        return dataclasses.replace(self, grad=grad, arrays=self.specs_of(self.arrays))
+        plan: PyTree = jax.tree.map(lambda _: PartitionSpec(), self.plan)
+        grad = None if self.plan.grad is None else self.plan.placement.spec
+        if isinstance(self.plan.grad, RowGrad):
+            leading = [None] * jnp.ndim(self.plan.grad.ids)
+            grad = plan.grad._replace(rows=PartitionSpec(*leading, *self.plan.placement.spec[1:]))
+        plan = dataclasses.replace(plan, grad=grad)
+        return dataclasses.replace(self, plan=plan, arrays=self.specs_of(self.arrays))
 
     def task(self, number: int, request: Request) -> tuple[Task, jax.Array | None]:
         """The task for this device's shard, and the ids of its rows if it covers only some."""
-        shape, grad, arrays, ids = (
-            self.runs_on.local_shape(self.shape),
-            self.grad,
-            self.arrays,
-            None,
-        )
+        shape = self.local_shape
         strides = self.runs_on.strides(shape) if self.noisy else None
+        arrays, grad, ids = self.arrays, self.plan.grad, None
         if isinstance(grad, RowGrad):
-            ids, grad = rows.merged(grad, shape[0], self.runs_on.shard_index(0) * shape[0])
+            ids, grad = merged(grad, shape[0], self.runs_on.shard_index(0) * shape[0])
             if not self.lazy or not shape[0]:
-                grad = rows.scatter(jnp.full(shape, -0.0, grad.dtype), ids, grad, request)
+                grad = scatter(jnp.full(shape, -0.0, grad.dtype), ids, grad, request)
                 ids = None
             else:
                 arrays = {name: x.at[ids].get(mode="clip") for name, x in arrays.items()}
@@ -84,14 +85,20 @@ class Job:
                     arrays[INDEX] = starts + strided_index(grad.shape, (0, *strides[1:]))
                     strides = None
         elements = {name: x for name, x in arrays.items() if not is_scale(name)}
-        blocks = {name: x for name, x in arrays.items() if is_scale(name)}
-        elements |= {} if grad is None else {GRAD: grad}
-        fusible = self.fusible or UPDATE in self.results or (ids is not None and bool(self.results))
-        return Task(elements, blocks, self.body, strides, number, fusible, self.source), ids
+        task = Task(
+            elements=elements if grad is None else elements | {GRAD: grad},
+            blocks={name: x for name, x in arrays.items() if is_scale(name)},
+            body=self.body,
+            strides=strides,
+            number=number,
+            fusible=self.fusible or UPDATE in self.results or (ids is not None and bool(arrays)),
+            source=self.plan.source,
+        )
+        return task, ids
 
     def split_like_operands(self, results: Arrays) -> Arrays:
         """Gathers the results that replace an array which is split less than the work is."""
-        homes = self.arrays | {UPDATE: self.arrays.get(PARAM, self.grad)}
+        homes = self.arrays | {UPDATE: self.arrays.get(PARAM, self.plan.grad)}
         return {name: split_like(x, homes.get(name)) for name, x in results.items()}
 
     def finished(
@@ -105,10 +112,10 @@ class Job:
             if step.enabled is not None:
                 results = results | {UPDATE: jnp.where(step.enabled, results[UPDATE], nothing)}
             if ids is not None:
-                tables[UPDATE] = jnp.full(self.runs_on.local_shape(self.shape), nothing)
+                tables[UPDATE] = jnp.full(self.local_shape, nothing)
         if ids is None:
             return results
-        return {name: rows.scatter(tables[name], ids, x, request) for name, x in results.items()}
+        return {name: scatter(tables[name], ids, x, request) for name, x in results.items()}
 
 
 def _by_mesh(jobs: Sequence[Job]) -> list[dict[int, Job]]:
@@ -122,7 +129,7 @@ def _by_mesh(jobs: Sequence[Job]) -> list[dict[int, Job]]:
 def _run_shards(jobs: dict[int, Job], step: StepScalars, request: Request) -> dict[int, Arrays]:
     if step.noise_key is not None:
         # The noise hashes key + index, so this makes each shard's indices global.
-        shards = {n: (x.runs_on, x.runs_on.local_shape(x.shape)) for n, x in jobs.items()}
+        shards = {n: (x.runs_on, x.local_shape) for n, x in jobs.items()}
         step = step._replace(
             noise_key=step.noise_key + sharding.origins(shards, len(step.noise_key))
         )
@@ -136,6 +143,12 @@ def _run_shards(jobs: dict[int, Job], step: StepScalars, request: Request) -> di
 
 def run(jobs: Sequence[Job], step: StepScalars, request: Request) -> list[Arrays]:
     """Each job's results."""
+    plans = [job.plan for job in jobs]
+    step = step.times_each([x.grad_factor for x in plans], scalar_dtype(x.dtype for x in plans))
+    keys = None
+    if step.noise_key is not None and any(job.noisy for job in jobs):
+        keys = scramble(step.noise_key + np.array([x.position for x in plans], np.int32))
+    step = step._replace(noise_key=keys)
     results: dict[int, Arrays] = {}
     for group in _by_mesh(jobs):
         results |= sharding.on_shards(
@@ -151,20 +164,21 @@ def run(jobs: Sequence[Job], step: StepScalars, request: Request) -> list[Arrays
 def _total_of_shards(jobs: list[Job], request: Request) -> Arrays:
     by_axes = collections.defaultdict(list)
     for job in jobs:
-        if job.placement.is_blind():
+        if job.plan.placement.is_blind():
             raise ValueError(
                 "The global norm needs to know which gradients are shards, which pmap and "
                 "shard_map(check_vma=False) hide. Use check_vma=True, or pass shardings= to "
                 "optax_ext.step (PartitionSpec() if every device holds whole parameters)."
             )
         task, _ = job.task(0, request)
-        by_axes[tuple(sorted(job.placement.splitting_axes(task.elements[GRAD])))].append(task)
+        by_axes[tuple(sorted(job.plan.placement.splitting_axes(task.elements[GRAD])))].append(task)
     return add([lax.psum(dispatch.total(tasks, request), axes) for axes, tasks in by_axes.items()])
 
 
 def total(jobs: Sequence[Job], request: Request) -> Arrays:
     """The sum of each result over all elements of one or more jobs."""
-    local, sums = functools.partial(_total_of_shards, request=request), []
+    local = functools.partial(_total_of_shards, request=request)
+    sums = []
     for group in (list(group.values()) for group in _by_mesh(jobs)):
         specs = [job.specs() for job in group]
         sums.append(sharding.on_shards(local, group[0].runs_on, [group], [specs], PartitionSpec()))

@@ -1,12 +1,15 @@
 """Keeps arrays where the caller put them: on their devices, in their memory, and split alike."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 
-from optax_ext._frontend.trees import Leaf, PyTree, Tree
+Leaf = Any
+PyTree = Any
 
 
-def _is_concrete(x: Leaf) -> bool:
+def is_concrete(x: Leaf) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
@@ -64,18 +67,16 @@ def back_in_memory_of(tree: PyTree, like: PyTree) -> PyTree:
     return jax.tree.map_with_path(lambda path, x: in_memory_of(x, homes.get(path)), tree)
 
 
-def beside(params: PyTree, state: PyTree) -> PyTree:
-    """A fresh state in its parameters' memory, with its counters on their mesh, as after a step."""
-    known = [x.sharding for x in jax.tree.leaves(state) if _is_concrete(x)]
-    mesh = next((x.mesh for x in known if isinstance(x, jax.NamedSharding)), None)
-    if mesh is None and not any_on_host(params):
-        return state
-    tree = Tree.of(params)
+def unshared(tree: PyTree, others: PyTree) -> PyTree:
+    """A tree in which no array occurs twice, or in `others`, so that both can be donated."""
+    seen = set(map(id, jax.tree.leaves(others)))
 
-    def place(path: jax.tree_util.KeyPath, x: Leaf) -> Leaf:
-        if mesh and _is_concrete(x) and not x.committed and not x.ndim:
-            x = jax.device_put(x, jax.NamedSharding(mesh, jax.P()))
-        owner = tree.owner(path) if jnp.ndim(x) else None
-        return x if owner is None else in_memory_of(x, tree.leaves[owner])
+    def distinct(x: Leaf) -> Leaf:
+        is_shared = isinstance(x, jax.Array) and id(x) in seen
+        seen.add(id(x))
+        return jnp.copy(x) if is_shared else x
 
-    return jax.tree.map_with_path(place, state)
+    leaves, structure = jax.tree.flatten(tree)
+    copies = [distinct(x) for x in leaves]
+    is_unchanged = all(a is b for a, b in zip(copies, leaves, strict=True))
+    return tree if is_unchanged else jax.tree.unflatten(structure, copies)

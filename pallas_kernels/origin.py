@@ -4,14 +4,12 @@ XLA converts and scales a gradient within its own update, for free. It cannot do
 kernel, so the kernel takes the gradient as it was before, and does those things itself.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._frontend.trees import Leaf
-from optax_ext.formats.floats import is_half
 from pallas_kernels.dispatch import Request
 from pallas_kernels.jax_internals import Value, producer
 from pallas_kernels.task import Source
@@ -19,13 +17,14 @@ from pallas_kernels.task import Source
 _REARRANGES = {"transpose", "reshape", "squeeze", "copy", "name", "sharding_constraint", "reshard"}
 _PRODUCTS = {"dot_general", "conv_general_dilated"}
 _FUSES = {"add_any", "add", "sub", "mul", "div", "neg", "max", "min", "clamp", "select_n", "pad"}
+_HALVES = (jnp.bfloat16, jnp.float16)
 _DEEPEST = 6
 
 
 class Origin(NamedTuple):
     """A gradient is `array` times `factor`."""
 
-    array: Leaf
+    array: Any
     factor: jax.Array | None = None
     source: Source = Source.ARGUMENT
 
@@ -35,7 +34,8 @@ def _unscaled(x: jax.Array, depth: int = _DEEPEST) -> tuple[jax.Array, jax.Array
     operation = producer(x)
     if not depth or not operation or operation.name not in ("select_n", "mul", "div"):
         return x, 1.0
-    name, inputs = operation.name, [operation.input(i) for i in range(operation.count)]
+    name = operation.name
+    inputs: list[Any] = [operation.input(i) for i in range(operation.count)]
     if not all(isinstance(y, jax.Array) for y in inputs):
         return x, 1.0
     arrays = [y for y in inputs if jax.typeof(y) == jax.typeof(x)]
@@ -55,12 +55,12 @@ def _beginning(x: Value) -> tuple[np.dtype, Source]:
     name = operation.name if operation else ""
     if operation and (name in _REARRANGES or name == "convert_element_type"):
         dtype, source = _beginning(operation.input(0))
-        return dtype if is_half(dtype) and not is_half(x.dtype) else x.dtype, source
+        return dtype if dtype in _HALVES and x.dtype not in _HALVES else x.dtype, source
     kind = Source.PRODUCT if name in _PRODUCTS else Source.FUSIBLE if name in _FUSES else None
     return x.dtype, kind or (Source.STORED if name else Source.ARGUMENT)
 
 
-def origin_of(grad: Leaf, request: Request, *, is_read_twice: bool) -> Origin:
+def origin_of(grad: Any, request: Request, *, is_read_twice: bool) -> Origin:
     """`is_read_twice` says that the norm reads the gradient first, and knows of no factor."""
     if request.backend == "xla":  # XLA needs no help, and must not depend on JAX's internals.
         return Origin(grad)

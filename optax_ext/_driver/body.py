@@ -1,0 +1,52 @@
+"""What every backend runs on each element of a leaf: decode, do the maths, encode."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from optax_ext._driver.scalars import StepScalars
+from optax_ext.formats.bits import round_to
+from optax_ext.formats.floats import widened
+from optax_ext.formats.storage import Formats
+from optax_ext.formats.weight import MASTER, PARAM, UPDATE
+from pallas_kernels.task import Arrays, Scalars, Tile
+
+GRAD = "grad"
+
+Maths = Callable[[Arrays, StepScalars, Tile], Arrays]
+"""A front end's own, hashable formula. It gets the unscaled and clipped `GRAD`, the exact `PARAM`
+and the slots, all as plain floats. It returns the new slots, and the weight's `UPDATE`."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Body:
+    maths: Maths
+    formats: Formats
+    update_dtype: np.dtype | None
+    """None to write the parameter, rather than an update."""
+    noisy: bool
+
+    def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+        format = self.formats.weight
+        step = StepScalars.of(scalars, format.working_dtype)
+        noise = step.noise(operands, tile) if self.noisy else None
+
+        values = dict(operands)
+        weight = None
+        if PARAM in operands:
+            weight = operands[PARAM].astype(widened(format.dtype))
+        elif MASTER in operands:
+            weight = round_to(operands[MASTER], format.dtype)
+        if weight is not None:
+            values[PARAM] = format.read(weight, operands.get(MASTER))
+        if GRAD in operands:
+            values[GRAD] = step.prepared(operands[GRAD].astype(widened(format.dtype)))
+        values |= self.formats.decode(operands, tile)
+
+        results = self.maths(values, step, tile)
+        change = results.pop(UPDATE, None)
+        results |= self.formats.encode(results, noise, tile, step.own)
+        if change is None:
+            return results
+        return results | format.moved(weight, values.get(PARAM), change, noise, self.update_dtype)

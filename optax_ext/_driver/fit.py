@@ -1,0 +1,75 @@
+"""Checks that a state fits a transformation and its parameters."""
+
+from collections.abc import Mapping
+from typing import NoReturn
+
+import jax
+import numpy as np
+
+from optax_ext._frontend.trees import PyTree, Tree, is_array
+from optax_ext.formats.storage import Formats, Storage
+from optax_ext.formats.weight import MASTER
+from optax_ext.rules.base import State
+from pallas_kernels.task import Arrays
+
+_CALL_INIT = "Call init on these parameters."
+
+
+def tag_names(tags: Mapping[str, str]) -> list[str]:
+    return sorted(f"{option}_is_{value}" for option, value in tags.items())
+
+
+def by_leaf(tree: Tree, fields: Mapping[str, PyTree]) -> list[Arrays]:
+    """For each leaf, what these parameter-shaped fields of a state hold for it."""
+    entries: list[Arrays] = [{} for _ in tree.leaves]
+    for name, field in fields.items():
+        leaves = tree.leaves_of(field, f"The state's {name}", _CALL_INIT)
+        for entry, leaf in zip(entries, leaves, strict=True):
+            if leaf is not None:
+                entry[name] = leaf
+    return entries
+
+
+def misfit(option: str, finding: str) -> NoReturn:
+    raise ValueError(
+        f"The state does not fit this optimizer's {option}: {finding}. Use the options and "
+        "parameters that the state was made with, or convert it with optax_ext.interop.convert."
+    )
+
+
+def check_type(state: PyTree, expected: type) -> None:
+    if not isinstance(state, expected):
+        raise TypeError(
+            f"The state is a {type(state).__name__}, but this optimizer's is {expected.__name__}. "
+            "Pass what its init returned, restore a checkpoint into that structure, or convert "
+            "the state with optax_ext.interop.from_optax or optax_ext.interop.convert."
+        )
+
+
+def check_meaning(state: State, storage: Storage, tags: Mapping[str, str]) -> None:
+    if storage.master_weights is None and jax.tree.leaves(state.master):
+        misfit("master_weights", "it has masters")
+    found = set(state.tags or ())
+    for tag in sorted(found ^ set(tag_names(tags))):
+        option, value = tag.split("_is_")
+        verb = "was" if tag in found else "was not"
+        misfit(option, f'it {verb} made with {option}="{value}"')
+
+
+def check_leaf(formats: Formats, shape: tuple[int, ...], stored: Arrays, path: str) -> None:
+    layout = formats.layout(shape)
+    if formats.slots and not stored:
+        raise ValueError(f"The state has nothing for {path}. {_CALL_INIT}")
+    for name in sorted(layout.keys() | stored.keys()):
+        found = jax.typeof(stored[name]).dtype if is_array(stored.get(name)) else None
+        wanted_shape, dtype = layout.get(name, (None, None))
+        if found is None or dtype is None or found != dtype:
+            options = {MASTER: "master_weights", "mu": "state_dtype or mu_dtype"}
+            misfit(
+                options.get(name, "state_dtype"), f"the {name} of {path} is {found}, not {dtype}"
+            )
+        if np.shape(stored[name]) != wanted_shape:
+            raise ValueError(
+                f"The state's {name} of {path} has shape {np.shape(stored[name])}, not "
+                f"{wanted_shape}. {_CALL_INIT}"
+            )

@@ -1,0 +1,60 @@
+"""What all of this library's transformations have in common."""
+
+import optax
+
+from optax_ext._driver.eager import compiled, is_traced
+from optax_ext._driver.fresh import near
+from optax_ext._driver.listener import NOBODY, Part, current
+from optax_ext._frontend.checks import Number
+from optax_ext._frontend.options import Extra
+from optax_ext._frontend.trees import PyTree
+from pallas_kernels import places
+
+
+class Transformation:
+    """Subclasses work on arrays in device memory, and take each update through a `Driver`."""
+
+    needs_jit: bool = False
+    """Whether it traces anew on each call, so that a call outside `jit` has to be compiled."""
+
+    @property
+    def aims_at_weights(self) -> bool:
+        """Whether its updates are changes of the weights, rather than a bare direction."""
+        return True
+
+    def rates_at(self, state: PyTree) -> tuple[Number, ...]:
+        """The learning rates of the update that starts from this state, if it can tell."""
+        return ()
+
+    def fresh_state(self, params: PyTree) -> PyTree:
+        raise NotImplementedError
+
+    def drive(
+        self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, PyTree]:
+        raise NotImplementedError
+
+    def init(self, params: PyTree) -> PyTree:
+        state = self.fresh_state(places.in_device_memory(params))
+        state = near(params, places.unshared(state, params))
+        current.get().initialised(Part(self, params, state))
+        return state
+
+    def update(
+        self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
+    ) -> tuple[PyTree, PyTree]:
+        args = *places.in_device_memory((updates, state, params)), extra
+        is_eager = self.needs_jit and current.get() is NOBODY and not is_traced(args)
+        new = compiled(self.drive, *args) if is_eager else self.drive(*args)
+        return places.back_in_memory_of(new, (updates if params is None else params, state))
+
+    def for_optax(self) -> optax.GradientTransformationExtraArgs:
+        tx = OwnTransformation(self.init, self.update)
+        tx.owner = self
+        return tx
+
+
+class OwnTransformation(optax.GradientTransformationExtraArgs):
+    """One of ours, with nothing around it. A copy with another `update` has no owner."""
+
+    owner: Transformation | None = None

@@ -1,0 +1,75 @@
+"""Everything that leans on the insides of Optax. If those change, no step fails."""
+
+import dataclasses
+import inspect
+import traceback
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+import optax
+
+Factory = TypeVar("Factory", bound=Callable[..., object])
+
+_TREE_OPTIONS = {"mask", "weight_decay_mask", "lr_scale"}
+
+
+def being_mapped() -> tuple[optax.TransformInitFn, Any] | None:
+    """The `init` and the state that `optax.tree.map_params` is working on, if it can be seen.
+
+    It calls `init` on a placeholder to learn which fields are shaped like the parameters. For the
+    masters that depends on the real parameters, which only its own arguments show.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        arguments = frame.f_locals if frame.f_code.co_name == "tree_map_params" else {}
+        if "initable" in arguments and "state" in arguments:
+            return getattr(arguments["initable"], "init", arguments["initable"]), arguments["state"]
+    return None
+
+
+def injected_rate(state: Any) -> Any:
+    """The learning rate in a state of `optax.inject_hyperparams`, or None."""
+    return getattr(state, "hyperparams", {}).get("learning_rate")
+
+
+@dataclasses.dataclass(frozen=True)
+class _Kept:
+    """Holds a tree option, and cannot be called."""
+
+    option: Any
+
+
+def as_given(option: Any) -> Any:
+    return option.option if isinstance(option, _Kept) else option
+
+
+def _is_schedule(option: Callable[..., object]) -> bool:
+    """A function of the parameters maps a tree to a tree, or else cannot take a count."""
+
+    def result(argument: Any) -> Any:
+        try:
+            return jax.eval_shape(option, argument)
+        except Exception:
+            return None
+
+    takes_count = isinstance(result(np.int32(0)), jax.ShapeDtypeStruct)
+    return takes_count and not isinstance(result({"leaf": np.ones((2, 2))}), dict)
+
+
+class _Signature(inspect.Signature):
+    def bind(self, /, *args: object, **kwargs: object) -> inspect.BoundArguments:
+        bound = super().bind(*args, **kwargs)
+        for name in bound.arguments.keys() & _TREE_OPTIONS:
+            if callable(option := bound.arguments[name]) and not _is_schedule(option):
+                bound.arguments[name] = _Kept(option)
+        return bound
+
+
+def keeps_tree_functions(factory: Factory) -> Factory:
+    """Keeps `optax.inject_hyperparams` from taking a function of the parameters for a schedule.
+
+    It binds its arguments with the factory's signature, and then picks out whatever is callable.
+    """
+    vars(factory)["__signature__"] = _Signature.from_callable(factory)
+    return factory

@@ -1,0 +1,152 @@
+"""The front end of the factories: a rule and its options as an Optax transformation."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ext._driver.driver import Driver
+from optax_ext._driver.fit import check_leaf
+from optax_ext._driver.fresh import fresh_tags
+from optax_ext._driver.jobs import Job
+from optax_ext._driver.listener import sharing_traces
+from optax_ext._driver.plan import Plan, needs_params, plan_leaves
+from optax_ext._driver.transformation import Transformation
+from optax_ext._frontend import checks
+from optax_ext._frontend.checks import Number
+from optax_ext._frontend.options import Arguments, Extra, Options, Settings, checked_hyperparameters
+from optax_ext._frontend.trees import PyTree, Tree
+from optax_ext._optimizer.advance import Counters, advance
+from optax_ext._optimizer.descent import Descent
+from optax_ext._optimizer.maths import RuleMaths
+from optax_ext._optimizer.state import LeafState, Unpacked, check_kind, fresh, pack, unpack
+from optax_ext._step.parts import has_master_field
+from optax_ext.formats.floats import is_half
+from optax_ext.formats.weight import MASTER
+from optax_ext.rules.base import Rule, State
+from pallas_kernels.task import Arrays
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Optimizer(Transformation):
+    options: Options
+    hyper: dict[str, Number]
+    descent: Descent | None
+    """Without it, the updates are the rule's bare direction."""
+    settings: Settings
+
+    @property
+    def aims_at_weights(self) -> bool:
+        return self.descent is not None
+
+    def rates_at(self, state: State) -> tuple[Number, ...]:
+        # A traced rate may belong to a trace that has ended.
+        if self.descent is None or isinstance(self.descent.learning_rate, jax.core.Tracer):
+            return ()
+        return (self.descent.rate_at(state.count),)
+
+    def fresh_state(self, params: PyTree) -> State:
+        tree = Tree.of(params)
+        with sharing_traces():
+            state = fresh(self.options, tree)
+        stored = [leaf.stored for leaf in state.leaves]
+        has_master = has_master_field(self, self.options.storage, params, stored)
+        return pack(self.options, tree, state, fresh_tags(self.options.tags), has_master=has_master)
+
+    def drive(
+        self, grads: PyTree, state: State, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, State]:
+        options = self.options
+        if params is None and self.descent and self.descent.weight_decay is not None:
+            raise needs_params("weight_decay")
+        check_kind(options, state)
+        first_slot = getattr(state, options.rule.slots[0].name)
+        leaves = plan_leaves(grads, params, template=first_slot, state=first_slot)
+        tree = leaves.tree
+        guards = self.settings.guards.for_call(extra)
+        driver = Driver(self, leaves, state, guards=guards, request=self.settings.request)
+
+        plans = [plan for plan in driver.plans if plan.grad is not None]
+        positions = [plan.position for plan in plans]
+        model = grads if params is None else params
+        rates = self.descent and self.descent.at(state.count, tree, model, positions)
+        facts = {
+            "rates": (rates.rate,) if rates else (),
+            "lazy": tree.paths if options.lazy else (),
+        }
+        if driver.listener.rehearses:
+            return driver.rehearse(plans, **facts), state
+
+        old = unpack(options, tree, state)
+        jobs = [self._job(driver, plan, old.leaves[plan.position].stored) for plan in plans]
+        counters = Counters(old.clock, [old.leaves[i].clock for i in positions], old.skipped)
+        with sharing_traces():
+            results, counters, scalars, norm = advance(
+                options,
+                driver.request,
+                jobs,
+                counters,
+                self.hyper,
+                rates,
+                guards,
+                self.settings.seed,
+            )
+
+        states = list(old.leaves)
+        work = []
+        for position, job, result, clock in zip(
+            positions, jobs, results, counters.leaves, strict=True
+        ):
+            stored = {name: result[name] for name in old.leaves[position].stored}
+            states[position] = LeafState(stored, clock)
+            work.append(driver.work(job, scalars, stored.values()))
+        by_position = dict(zip(positions, results, strict=True))
+        updates = driver.report(by_position, work=work, norm=norm, **facts)
+        new = Unpacked(counters.shared, counters.skipped, states)
+        return updates, pack(options, tree, new, state.tags, has_master=state.master is not None)
+
+    def _job(self, driver: Driver, plan: Plan, stored: Arrays) -> Job:
+        rule = self.options.rule
+        path = driver.leaves.tree.paths[plan.position]
+        dtype = (
+            plan.dtype if driver.leaves.has_params else self._dtype_from_state(plan, stored, path)
+        )
+        formats = self.options.storage.formats(rule, plan.shape, dtype, path)
+        check_leaf(formats, plan.shape, stored, path)
+        maths = RuleMaths(
+            rule,
+            decoupled=bool(self.descent and self.descent.decoupled),
+            keeps_infinities=formats.weight.keeps_infinities,
+        )
+        slots = [name for name in stored if name != MASTER]
+        job = driver.job(plan, maths, formats, stored, written=slots)
+        return dataclasses.replace(job, lazy=self.options.lazy)
+
+    def _dtype_from_state(self, plan: Plan, stored: Arrays, path: str) -> np.dtype:
+        """The dtype of a parameter that the caller did not pass, where a step can do without it."""
+        storage = self.options.storage
+        is_narrow = is_half(plan.update_dtype)
+        if MASTER in stored:
+            if stored[MASTER].dtype != jnp.float32 or not is_narrow:
+                raise needs_params(f"The master weight of {path}")
+            return plan.update_dtype
+        if is_narrow and self.descent and storage.stochastic and not storage.master_weights:
+            raise needs_params(f"Stochastic rounding of the 16-bit weight {path}")
+        candidates = [np.dtype("float32")]
+        for slot in self.options.rule.slots:
+            dtype = jax.typeof(stored[slot.name]).dtype
+            if dtype.kind == "c" or not dict(storage.slot_dtypes).get(slot.name):
+                candidates.append(dtype)
+        return max(candidates, key=lambda dtype: (dtype.kind == "c", dtype.itemsize))
+
+
+def optimizer(
+    rule: Rule, arguments: Arguments, descent: Descent | None = None
+) -> optax.GradientTransformationExtraArgs:
+    settings = Settings.of(arguments)
+    flags = {k: checks.flag(k, arguments[k]) for k in ("maximize", "per_leaf_count", "lazy")}
+    options = Options(rule, settings.storage, **flags)
+    hyper = checked_hyperparameters(rule, arguments)
+    return Optimizer(options=options, hyper=hyper, descent=descent, settings=settings).for_optax()

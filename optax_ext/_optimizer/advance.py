@@ -1,0 +1,90 @@
+"""One step of a rule, compiled as a whole: scalars first, then one pass over each leaf."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext._driver.guards import guard
+from optax_ext._driver.jobs import Job, run
+from optax_ext._driver.scalars import StepScalars, next_count, scalar_dtype, step_key
+from optax_ext._frontend.checks import Number
+from optax_ext._frontend.options import Guards, Options
+from optax_ext._optimizer.descent import Rates
+from optax_ext._optimizer.maths import DECAY, MASK, RATE
+from optax_ext._optimizer.state import Clock
+from optax_ext.rules.base import Rule
+from pallas_kernels.dispatch import Request
+from pallas_kernels.task import Arrays, Scalars
+
+
+class Counters(NamedTuple):
+    shared: Clock
+    leaves: list[Clock | None]
+    """Each job's own, under `per_leaf_count`."""
+    skipped: jax.Array
+
+
+def _tick(rule: Rule, hyper: Scalars, clock: Clock, dtype: np.dtype) -> tuple[Scalars, Clock]:
+    """The rule's scalars for the next update, and the clock after it."""
+    count = next_count(clock.count)
+    tallies = {name: x.astype(dtype) for name, x in clock.tallies.items()}
+    scalars, tallies = rule.scalars(hyper, count.astype(dtype), tallies)
+    return scalars, Clock(count, {k: tallies[k].astype(x.dtype) for k, x in clock.tallies.items()})
+
+
+def _tick_each(
+    rule: Rule, hyper: Scalars, clocks: list[Clock | None], dtype: np.dtype
+) -> tuple[Scalars, list[Clock | None]]:
+    if not clocks:
+        return {}, []
+    scalars, stacked = _tick(rule, hyper, jax.tree.map(lambda *x: jnp.stack(x), *clocks), dtype)
+    columns, structure = jax.tree.flatten(stacked)
+    rows = zip(*map(jnp.unstack, columns), strict=True)
+    return scalars, [jax.tree.unflatten(structure, row) for row in rows]
+
+
+def _descent_scalars(rates: Rates, dtype: np.dtype) -> Scalars:
+    scalars = {RATE: jnp.asarray(rates.rate, dtype)}
+    if rates.lr_scale is not None:
+        scalars[RATE] *= jnp.asarray(rates.lr_scale, dtype)
+    if rates.decay is not None:
+        scalars[DECAY] = jnp.asarray(rates.decay, dtype)
+        if rates.mask is not None:
+            scalars[MASK] = jnp.asarray(rates.mask, dtype)
+    return scalars
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def advance(
+    options: Options,
+    request: Request,
+    jobs: list[Job],
+    old: Counters,
+    hyper: dict[str, Number],
+    rates: Rates | None,
+    guards: Guards,
+    seed: jax.Array,
+) -> tuple[list[Arrays], Counters, StepScalars, jax.Array | None]:
+    """Each job's results, the new counters, the scalars that were used, and the norm if needed."""
+    formats = [job.body.formats for job in jobs]  # type: ignore[attr-defined]
+    dtype = scalar_dtype(each.weight.dtype for each in formats)
+    numbers = {name: jnp.asarray(x, dtype) for name, x in hyper.items()}
+    shared, clocks = old.shared, old.leaves
+    if options.per_leaf_count:
+        scalars, clocks = _tick_each(options.rule, numbers, clocks, dtype)
+    else:
+        scalars, shared = _tick(options.rule, numbers, shared, dtype)
+    count = next_count(old.shared.count, seeds_noise=any(job.noisy for job in jobs))
+
+    step, norm = guard(guards, [job.plan for job in jobs], formats, request)
+    scalars = scalars | (_descent_scalars(rates, dtype) if rates else {})
+    step = step._replace(own=scalars, noise_key=step_key(seed, count))
+    if options.maximize:
+        step = step.times(jnp.asarray(-1, dtype))
+
+    taken = Counters(shared._replace(count=count), clocks, old.skipped)
+    passed = old._replace(skipped=next_count(old.skipped))
+    return run(jobs, step, request), step.unless_skipped(taken, passed), step, norm

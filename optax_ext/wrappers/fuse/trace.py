@@ -1,0 +1,132 @@
+"""The wrapped transformation's update, as a graph from which each leaf's tail can be cut."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from optax_ext._driver.listener import current
+from optax_ext._driver.plan import Leaves
+from optax_ext._frontend.options import Extra
+from optax_ext._frontend.row_grad import RowGrad
+from optax_ext._frontend.trees import Leaf, PyTree, is_array, is_inexact
+from optax_ext._step.application import Application
+from optax_ext._step.rates import rates_used
+from optax_ext._step.rehearsal import usage_in
+from optax_ext.formats.floats import widened
+from optax_ext.wrappers.fuse.program import OPERATIONS
+from optax_ext.wrappers.inner import shardings_of, visible, with_old_entries, with_zeros
+from pallas_kernels.graph import Graph, Node
+from pallas_kernels.jax_internals import Equation, equations
+
+_SIMPLE = {*OPERATIONS, "broadcast_in_dim"}
+
+
+def _is_simple(equation: Equation) -> bool:
+    if equation.name == "jit":
+        return all(map(_is_simple, equations(equation.callee)))
+    return equation.name in _SIMPLE or not any(aval.ndim for aval in equation.avals)
+
+
+def _is_worth_opening(call: Equation) -> bool:
+    """One with several results may be a whole jitted update."""
+    return call.name == "jit" and (len(call.avals) > 1 or _is_simple(call))
+
+
+class Entry(NamedTuple):
+    """An array of the wrapped transformation's state."""
+
+    stored: Leaf
+    old: Node
+    new: Node
+    owner: int | None
+    """The position of its leaf, if it has that leaf's shape and keeps one float dtype."""
+
+    @property
+    def is_narrowed(self) -> bool:
+        return self.stored.dtype != self.old.aval.dtype
+
+
+class Trace:
+    """`weights` and `gradients` are the same leaves, unless `tx` takes gradients of its own kind.
+
+    The arguments hold the state and the weights as `tx` sees them. XLA drops what only tails read.
+    """
+
+    def __init__(
+        self,
+        tx: optax.GradientTransformation,
+        *,
+        weights: Leaves,
+        gradients: Leaves,
+        grads: Mapping[int, jax.Array],
+        params: Mapping[int, jax.Array],
+        state: PyTree,
+        extra: Extra,
+    ) -> None:
+        self._tx = tx
+        self._extra = extra
+        self.weights = weights
+        self.gradients = gradients
+        self.graph = Graph(
+            self._update, grads, state, params, opens=_is_worth_opening, shares=_SIMPLE
+        )
+        self.grads, self.old_state, self.params = self.graph.inputs
+        self.updates, self.new_state, self.rates = self.graph.outputs
+        self.usage = usage_in(
+            self.graph,
+            grads={gradients.tree.names[i]: node for i, node in self.grads.items()},
+            updates={weights.tree.names[i]: node for i, node in self.updates.items()},
+            state=jax.tree.leaves(self.new_state),
+        )
+
+    def _update(
+        self, grads: Mapping[int, Leaf], state: PyTree, exact: Mapping[int, Leaf]
+    ) -> PyTree:
+        weights = self.weights
+        params = weights.tree.build(
+            exact.get(i, visible(x)) for i, x in enumerate(weights.tree.leaves)
+        )
+        application = Application(
+            tx=self._tx,
+            grads=with_zeros(self.gradients, grads),
+            state=state,
+            params=params if weights.has_params else None,
+            shardings=shardings_of(weights),
+            extra=self._extra,
+        )
+        updates, new, calls = application.update()
+        if any(call.lazy for call in calls) and any(isinstance(x, RowGrad) for x in weights.grads):
+            raise ValueError("fuse makes a RowGrad dense. Keep a lazy optimizer outside of it.")
+
+        trained = grads if self.gradients is weights else weights.plans
+        changes = {}
+        for position in filter(lambda i: is_array(updates[i]), trained):
+            update = updates[position]
+            dtype = widened(weights.plans[position].dtype)
+            changes[position] = update if is_inexact(update) else jnp.asarray(update, dtype)
+        new = with_old_entries(
+            weights.tree, state, new, lambda i, old, x: x if i in trained else old
+        )
+        rates = rates_used(state, new, calls) if current.get().measures else ()
+        return changes, new, rates
+
+    def entries(self, stored: PyTree) -> dict[jax.tree_util.KeyPath, Entry]:
+        """By their paths, the arrays that both the `stored` state and the new one have."""
+        tree = self.weights.tree
+        new_nodes = dict(jax.tree.leaves_with_path(self.new_state))
+        olds = jax.tree.leaves_with_path(self.old_state)
+        entries = {}
+        for (path, old), x, owner in zip(
+            olds, jax.tree.leaves(stored), tree.owners(stored), strict=True
+        ):
+            if (new := new_nodes.get(path)) is None:
+                continue
+            is_stable = (old.aval.shape, old.aval.dtype) == (new.aval.shape, new.aval.dtype)
+            fits = owner is not None and np.shape(tree.leaves[owner]) == old.aval.shape != ()
+            is_owned = fits and is_stable and is_inexact(x)
+            entries[path] = Entry(jnp.asarray(x), old, new, owner if is_owned else None)
+        return entries

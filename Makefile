@@ -7,13 +7,21 @@ VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2
 # With CONSTRAINTS= on the command line, pip takes the newest releases instead.
 CONSTRAINTS ?= $(firstword $(wildcard constraints/python$(VERSION).txt) constraints/python3.12.txt)
 
-.PHONY: demo test benchmark lint reference constraints
+.PHONY: demo finetune test test-arm benchmark lint reference constraints
 
 demo: $(VENV)/.examples
 	$(VENV)/bin/python examples/train_lm.py $(ARGS)
 
+finetune: $(VENV)/.finetune
+	$(VENV)/bin/python examples/finetune.py $(ARGS)
+
 test: $(VENV)/.test
 	$(VENV)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-arm: | $(VENV)/bin/python
+	PYTHON=$(VENV)/bin/python .ci/arm-python -m pytest -q -n 2 \
+		tests/test_cpu_generator.py tests/test_cpu_kernel.py tests/test_kernels.py \
+		-k "not (gpu or tpu or header)" $(ARGS)
 
 benchmark: $(VENV)/.benchmark
 	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
@@ -29,7 +37,7 @@ reference: $(VENV)/.examples
 constraints: | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet uv
 	for version in 3.11 3.12; do \
-		extras="cpu cuda tpu examples test benchmark lint"; \
+		extras="cpu cuda tpu examples finetune test benchmark lint"; \
 		if [ $$version = 3.12 ]; then extras="$$extras compilers"; fi; \
 		$(VENV)/bin/uv pip compile pyproject.toml $$(printf -- '--extra %s ' $$extras) \
 			--quiet --upgrade --no-header --no-annotate --python-version $$version \
@@ -41,6 +49,6 @@ $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Each stamp stands for the extra of that name in pyproject.toml.
-$(addprefix $(VENV)/., examples test benchmark lint): $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/python
+$(addprefix $(VENV)/., examples finetune test benchmark lint): $(VENV)/.%: pyproject.toml $(CONSTRAINTS) | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet $(addprefix --constraint ,$(CONSTRAINTS)) --editable ".[$*]" $(WITH)
 	touch $@

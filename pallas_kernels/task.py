@@ -51,7 +51,7 @@ class Tile(NamedTuple):
     index: Callable[[], jax.Array]  # type: ignore[assignment]
     """Each element's position under `Task.strides`, as an int32 that wraps."""
     block_max: Callable[[jax.Array], jax.Array] = _without_blocks
-    """The largest of each block of int32 values. A short block is padded with zeros."""
+    """The largest of each block of int32 values. A short block may be padded with zeros."""
     spread: Callable[[jax.Array], jax.Array] = _without_blocks
     """Each block's int32 value, repeated for its elements."""
     divide: Callable[[jax.Array, jax.Array], jax.Array] = jnp.divide

@@ -61,7 +61,7 @@ def test_the_language_model_accumulates_logs_and_resumes(tmp_path):
 def test_the_self_check_passes_here_and_fails_on_a_wrong_kernel(monkeypatch, capsys):
     result = run("-m", "optax_ext.check")
     assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok\n") == len(check.MODES)
+    assert len(re.findall(r" [1-9]\d*% +ok\n", result.stdout)) == len(check.MODES)
 
     kernel = backends.load(jax.default_backend())
     real = kernel.run

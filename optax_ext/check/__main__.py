@@ -10,6 +10,7 @@ import math
 import sys
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -36,6 +37,12 @@ MODES: dict[str, tuple[str, dict[str, PyTree], float]] = {
 }
 
 
+class Timing(NamedTuple):
+    seconds: float
+    bandwidth: float
+    """The bytes that have to be read and written, for each second."""
+
+
 def _random(shapes: list[tuple[int, int]], dtype: str, seed: int) -> list[jax.Array]:
     values = np.random.default_rng(seed).normal(0, 0.01, 2**20 + 7).astype(jnp.dtype(dtype))
     return [jnp.asarray(np.resize(values, shape)) for shape in shapes]
@@ -54,20 +61,34 @@ def _weights(tx: optax.GradientTransformation, dtype: str) -> np.ndarray:
     return np.concatenate([np.ravel(x) for x in optax_ext.get_masters(tx, *carry[::-1])])
 
 
-def _seconds(tx: optax.GradientTransformation, dtype: str) -> float:
-    shapes = [(2048 if jax.default_backend() == "cpu" else 16384, 4096)] * 2
-    params, grads, step = _random(shapes, dtype, 0), _random(shapes, dtype, 1), _donated(tx)
-    carry, best = (params, tx.init(params)), math.inf
+def _timing(step: Step, carry: PyTree, grads: PyTree) -> Timing:
+    traffic = sum(x.nbytes for x in jax.tree.leaves((carry, carry, grads)))
+    best = math.inf
     for _ in range(5):
         start = time.perf_counter()
         for _ in range(5):
             carry = step(carry, grads)
         jax.block_until_ready(carry)
-        best = min(best, time.perf_counter() - start)
-    return best
+        best = min(best, (time.perf_counter() - start) / 5)
+    return Timing(best, traffic / best)
 
 
-def _agrees(mode: str, backend: str, optax_seconds: float) -> bool:
+def _large(dtype: str, seed: int) -> list[jax.Array]:
+    """Arrays that no cache holds."""
+    return _random([(4096 if jax.default_backend() == "cpu" else 16384, 4096)] * 2, dtype, seed)
+
+
+def _step_timing(tx: optax.GradientTransformation, dtype: str) -> Timing:
+    params = _large(dtype, 0)
+    return _timing(_donated(tx), (params, tx.init(params)), _large(dtype, 1))
+
+
+def _copy_timing() -> Timing:
+    negate = jax.jit(lambda arrays, _: [-x for x in arrays], donate_argnums=0)
+    return _timing(negate, _large("float32", 0) + _large("float32", 1), ())
+
+
+def _agrees(mode: str, backend: str, optax_timing: Timing, copy: Timing) -> bool:
     dtype, options, allowed = MODES[mode]
     adamw = functools.partial(optax_ext.adamw, RATE, **options)
     kernel, xla = adamw(backend=backend), adamw(backend="xla")
@@ -76,8 +97,11 @@ def _agrees(mode: str, backend: str, optax_seconds: float) -> bool:
             print(f"{mode}: XLA takes the leaf of shape {leaf.shape}, because {leaf.reason}")
     gaps = np.abs(_weights(kernel, dtype) - _weights(xla, dtype)) / RATE
     agrees = bool(gaps.max() <= allowed and np.mean(gaps > 1e-3) < 0.005)
-    speed = optax_seconds / _seconds(kernel, dtype)
-    print(f"{mode:24}{gaps.max():<22.1e}{speed:<26.2f}{'ok' if agrees else 'MISMATCH'}", flush=True)
+    timing = _step_timing(kernel, dtype)
+    speed = optax_timing.seconds / timing.seconds
+    share = timing.bandwidth / copy.bandwidth
+    verdict = "ok" if agrees else "MISMATCH"
+    print(f"{mode:24}{gaps.max():<20.1e}{speed:<26.2f}{share:<26.0%}{verdict}", flush=True)
     return agrees
 
 
@@ -90,9 +114,14 @@ def main() -> int:
     if leaf.backend != backend:
         print(f"No kernel runs here, so XLA does the work: {leaf.reason}.")
         return 2
-    print(f"{backend.upper() + ' kernel':24}{'difference / rate':22}speed / float32 Optax's")
-    optax_seconds = _seconds(optax.adamw(RATE), "float32")
-    failed = [mode for mode in MODES if not _agrees(mode, backend, optax_seconds)]
+    copy = _copy_timing()
+    print(f"Rewriting memory in place moves {copy.bandwidth / 1e9:.1f} GB/s.")
+    print(
+        f"{backend.upper() + ' kernel':24}difference / rate   speed / float32 Optax's   "
+        "share of copy bandwidth"
+    )
+    optax_timing = _step_timing(optax.adamw(RATE), "float32")
+    failed = [mode for mode in MODES if not _agrees(mode, backend, optax_timing, copy)]
     print(
         f'Pass backend="xla" for: {"; ".join(failed)}.' if failed else "All modes agree with XLA."
     )

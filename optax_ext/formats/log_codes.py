@@ -11,6 +11,7 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optax_ext.formats.base import Encoded, MaybeArray
 from optax_ext.formats.bits import (
@@ -33,10 +34,6 @@ def _window(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The bits that code 0 would stand for, and the number of bits that a code drops."""
     dropped = (scale & 7) + _FINEST
     return ((scale >> 3) << _COARSEST) - (_TOP_CODE << dropped), dropped
-
-
-def _unless_special(x: jax.Array, is_zero: jax.Array, is_finite: jax.Array, top: int) -> jax.Array:
-    return jnp.where(is_finite, jnp.where(is_zero, jnp.int32(0), x), jnp.int32(top))
 
 
 def _smallest_positive(bits: jax.Array, tile: Tile) -> jax.Array:
@@ -71,20 +68,23 @@ class LogCodes:
         code = stored.astype(jnp.int32) & 255
         origin, dropped = _window(scale.astype(jnp.int32))
         bits = tile.spread(origin) + code * tile.spread(1 << dropped)
-        return from_bits(_unless_special(bits, code == 0, code <= _TOP_CODE, INFINITY))
+        bits = jnp.where(code == 0, jnp.int32(0), bits)
+        return from_bits(jnp.where(code <= _TOP_CODE, bits, jnp.int32(INFINITY)))
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
-        bits = to_bits(x) & MAGNITUDE
+        bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
         scale = _scale(bits, tile, bound)
         origin, dropped = map(tile.spread, _window(scale))
         spacing = 1 << dropped
+        lowest = origin + spacing
         # Subtracting the dither and rounding up is as fair as adding it and rounding down.
-        code = jnp.maximum((bits - origin + (spacing - 1) - dither(noise, dropped)) >> dropped, 1)
-        is_zero, is_finite = bits == 0, bits < INFINITY
+        value = jnp.maximum((bits + (spacing - 1) - dither(noise, dropped)) & -spacing, lowest)
+        code = jnp.minimum(lax.shift_right_logical(value - origin, dropped), _TOP_CODE + 1)
+        is_zero = bits == 0
         if bound is not None:  # Zero is harmless then, so round between it and the lowest code.
             share = jnp.asarray(dither(noise, 16), jnp.float32) * 2.0**-16
-            is_zero |= x <= from_bits(jnp.maximum(origin + spacing, 0)) * share
-        value = from_bits(_unless_special(origin + code * spacing, is_zero, is_finite, INFINITY))
-        code = _unless_special(code, is_zero, is_finite, _TOP_CODE + 1)
+            is_zero |= x <= from_bits(jnp.maximum(lowest, 0)) * share
+        value = from_bits(jnp.where(is_zero, jnp.int32(0), value))
+        code = jnp.where(is_zero, jnp.int32(0), code)
         signed = (code ^ 128) - 128
         return Encoded(signed.astype(self.dtype), scale.astype(self.scale_dtype), value)

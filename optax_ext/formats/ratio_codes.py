@@ -50,7 +50,9 @@ class RatioCodes:
         normal = from_bits((jnp.abs(code) << _DROPPED) + (ONE - (1 << MANTISSA)))
         factor = from_bits(tile.spread((scale.astype(jnp.int32) << MANTISSA) + (ONE - _HEADROOM)))
         signed_unit = from_bits(_unit(bound) | (code & ~MAGNITUDE))
-        x = jnp.minimum(normal * (2 * factor) - factor, normal * factor) * signed_unit
+        # Neither is negative, so their bits compare as they do, and that is quicker.
+        size = jnp.minimum(to_bits(normal * (2 * factor) - factor), to_bits(normal * factor))
+        x = from_bits(size) * signed_unit
         return jnp.where(code == _NOT_FINITE, jnp.float32(jnp.nan), x)
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
@@ -63,5 +65,6 @@ class RatioCodes:
         # Below 2 the codes are evenly spaced, like subnormals.
         lifted = size + from_bits(jnp.maximum(to_bits(size), _TWO))
         code = (to_bits(lifted) - _TWO + dither(noise, _DROPPED)) >> _DROPPED
-        code = jnp.where(ratio < jnp.inf, jnp.where(x < 0, -code, code), jnp.int32(_NOT_FINITE))
+        code = jnp.where(to_bits(x) < 0, -code, code)
+        code = jnp.where(ratio < jnp.inf, code, jnp.int32(_NOT_FINITE))
         return Encoded(code.astype(self.dtype), scale.astype(self.scale_dtype))

@@ -1,9 +1,9 @@
 """A native CPU kernel: the body becomes one vectorised, threaded loop, compiled with llvmlite.
 
-A body goes through `trace` (to a graph), `instructions` (to vector operations), `loop` (to a
-function over one chunk of an array), `handler` (to an XLA custom call that shares the chunks out
-to threads) and `machine` (to machine code). Those that need llvmlite are imported only once it is
-known to be there.
+A body goes through `trace` (to a graph), `stages` and `instructions` (to vector operations),
+`tiles` and `loop` (to a function over one chunk of an array), `handler` (to an XLA custom call that
+shares the chunks out to threads) and `machine` (to machine code).
+Those that need llvmlite are imported only once it is known to be there.
 """
 
 import functools
@@ -23,6 +23,7 @@ from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Scalars, Task
 
 _OLDEST_LLVMLITE = (0, 50)
+_HOSTS = {("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64")}
 _INSTALL = "Install optax-ext[cpu], or run pip install --upgrade llvmlite"
 _FEWEST_FOR_ONE_LOOP = 2**19  # Smaller arrays gain more from sharing a call.
 _MOST_TASKS = 32  # XLA's time to compile one call grows with the square of its operands.
@@ -38,9 +39,9 @@ def _host_obstacle() -> str | None:
         return f"the CPU kernel needs llvmlite 0.50 or newer, not {version}. {_INSTALL}"
     from pallas_kernels.backends.cpu import machine
 
-    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+    if (sys.platform, platform.machine()) not in _HOSTS:
         host = f"{sys.platform} on {platform.machine()}"
-        return f"the CPU kernel is tested only on Linux on x86-64, not {host}"
+        return f"the CPU kernel needs Linux on x86-64 or AArch64, or Apple Silicon, not {host}"
     if missing := machine.missing_features():
         return f"the CPU kernel needs a processor with {missing[0].upper()}"
     if not ffi.is_known(ffi.installed_version()):
@@ -62,7 +63,7 @@ def obstacle(target: Target) -> str | None:
 def _signature(task: Task, scalars: Scalars, *, adds_up: bool = False) -> Signature:
     from pallas_kernels.backends.cpu import machine
 
-    return Signature.of(task, scalars, wide=machine.host().is_wide, adds_up=adds_up)
+    return Signature.of(task, scalars, machine.host().tuning, adds_up=adds_up)
 
 
 def objection(task: Task, scalars: Scalars, target: Target) -> str | None:

@@ -12,7 +12,6 @@ from pallas_kernels.backends.cpu import ffi
 BIT, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 NULL = POINTER(None)
-STACK_ALIGNMENT = 64
 
 
 def _type_name(kind: ir.Type) -> str:
@@ -50,7 +49,7 @@ class Builder(ir.IRBuilder):
         """Bytes on the stack, set to zero when the function begins."""
         with self.goto_entry_block():
             memory = self.alloca(I8, size)
-            memory.align, memory.type = STACK_ALIGNMENT, POINTER
+            memory.align, memory.type = 64, POINTER
             self.clear(memory, size)
         return memory
 
@@ -91,6 +90,14 @@ class Builder(ir.IRBuilder):
     def pick(self, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
         """These lanes of two vectors laid end to end."""
         return self.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+    def concatenate(self, vectors: Sequence[ir.Value]) -> ir.Value:
+        """Lays a power of two of equal vectors end to end."""
+        if len(vectors) == 1:
+            return vectors[0]
+        half = len(vectors) // 2
+        a, b = self.concatenate(vectors[:half]), self.concatenate(vectors[half:])
+        return self.pick(a, b, range(2 * a.type.count))
 
     @contextlib.contextmanager
     def repeat(self, condition: Callable[[], ir.Value]) -> Iterator[None]:

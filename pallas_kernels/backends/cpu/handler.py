@@ -3,6 +3,11 @@
 The calling thread takes chunks too, and then waits only for chunks that a helper has begun. So a
 busy pool cannot make it hang. A helper may start after the call has returned: it finds no chunk
 left, and touches only the job, which lives on the heap until its last user frees it.
+
+The order of memory is stated, and not left to the processor, since Arm's is weak. The job is filled
+before a helper is scheduled, which XLA's pool synchronises. After that, threads share only its
+counters, and each access to one both releases and acquires. So a chunk's results are visible to
+whoever sees it counted as finished, and all use of the job precedes its `free`.
 """
 
 import ctypes

@@ -1,4 +1,4 @@
-"""Writes a graph as LLVM vector instructions, with the meaning that XLA gives each primitive.
+"""Writes the steps of a graph as LLVM vector instructions, with the meaning that XLA gives them.
 
 Every value is a vector: a scalar has one lane. Nothing here can trap or call a library.
 """
@@ -15,7 +15,6 @@ from llvmlite import ir
 from pallas_kernels.backends.cpu.builder import BIT, I8, I16, I32, I64, Builder
 from pallas_kernels.backends.cpu.trace import Signature
 from pallas_kernels.graph import Graph, Node, Step
-from pallas_kernels.task import BLOCK
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 TYPES = {
@@ -71,21 +70,6 @@ def _shift(name: str) -> Instruction:
     return instruction
 
 
-def _block_max(code: Builder, x: ir.Value) -> ir.Value:
-    """Folds the halves of all blocks at once, so that they share their shuffles."""
-    blocks, width = x.type.count // BLOCK, BLOCK
-    while width > 1:
-        half = width // 2
-        lower = [block * width + lane for block in range(blocks) for lane in range(half)]
-        upper = [lane + half for lane in lower]
-        x, width = code.intrinsic("smax", code.pick(x, x, lower), code.pick(x, x, upper)), half
-    return x
-
-
-def _spread(code: Builder, x: ir.Value) -> ir.Value:
-    return code.pick(x, x, [lane // BLOCK for lane in range(x.type.count * BLOCK)])
-
-
 _ORDERS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "=="}
 _ON_FLOATS: dict[str, Instruction] = {
     # XLA too lets a product and a sum become one instruction.
@@ -116,8 +100,6 @@ _ON_INTEGERS: dict[str, Instruction] = {
     "shift_right_logical": _shift("lshr"),
     "shift_right_arithmetic": _shift("ashr"),
     **{name: _method("icmp_signed", order) for name, order in (_ORDERS | {"ne": "!="}).items()},
-    "block_max": _block_max,
-    "spread": _spread,
 }
 _ARITHMETIC = {
     "bool": _ON_BOOLEANS,
@@ -126,15 +108,25 @@ _ARITHMETIC = {
 }
 
 
+def _upper_half(code: Builder, x: ir.Value) -> ir.Value:
+    bits = code.bitcast(x, like(x, I32))
+    return code.trunc(code.lshr(bits, _full(bits, 16)), like(x, I16))
+
+
 def _to_bfloat16(code: Builder, x: ir.Value) -> ir.Value:
     bits = code.bitcast(x, like(x, I32))
     odd = code.and_(code.lshr(bits, _full(bits, 16)), _full(bits, 1))
     nearest = code.add(code.add(bits, _full(bits, 0x7FFF)), odd)
-    quiet = code.or_(bits, _full(bits, 0x400000))
-    # Asking whether anything is cut off lets LLVM drop all this for a rounded value.
-    inexact = code.icmp_unsigned("!=", code.and_(bits, _full(bits, 0xFFFF)), _full(bits, 0))
-    bits = code.select(code.and_(inexact, code.fcmp_unordered("uno", x, x)), quiet, nearest)
-    return code.trunc(code.lshr(bits, _full(bits, 16)), like(x, I16))
+    is_nan = code.sext(code.fcmp_unordered("uno", x, x), bits.type)  # All ones, which is a NaN.
+    return _upper_half(code, code.or_(nearest, is_nan))
+
+
+def _is_rounded(node: Node) -> bool:
+    """Whether the lower half of a float32's bits has just been cleared."""
+    if node.operation != "bitcast_convert_type" or node.inputs[0].operation != "and":
+        return False
+    constants = (x for x in node.inputs[0].inputs if not x.step and not x.aval.ndim)
+    return any(np.array_equal(x.value, -0x10000) for x in constants)
 
 
 def _convert(source: np.dtype, target: np.dtype, code: Builder, x: ir.Value) -> ir.Value:
@@ -164,6 +156,8 @@ def _instruction(step: Step) -> Instruction | None:
     if not inputs or any(x.dtype.name not in TYPES or x.ndim > 1 for x in (*inputs, result)):
         return None
     source, target = inputs[0].dtype, result.dtype
+    if name == "convert_element_type" and target == jnp.bfloat16 and _is_rounded(step.inputs[0]):
+        return _upper_half
     if name == "convert_element_type":
         is_defined = jnp.issubdtype(target, jnp.floating) or (
             target.kind == "i" and source.kind in "ib"
@@ -175,7 +169,7 @@ def _instruction(step: Step) -> Instruction | None:
         return lambda code, x: code.bitcast(x, like(x, TYPES[target.name]))
     if name == "select_n" and source == np.bool_:
         return lambda code, which, no, yes: code.select(which, yes, no)
-    if name == "broadcast_in_dim":
+    if name in ("broadcast_in_dim", "spread", "block_max"):  # These only move lanes.
         return lambda code, x: x
     if name == "round" and source.itemsize >= 4 and step.equation.params["rounding_method"] == 1:
         return _intrinsic("roundeven")
@@ -201,12 +195,11 @@ def lacks(signature: Signature) -> str | None:
     return lacking and f"the CPU kernel lacks {lacking}"
 
 
-def _constant(code: Builder, value: Any, dtype: np.dtype) -> ir.Value:
-    if dtype == np.bool_:
-        return ir.VectorType(BIT, 1)([int(value)])
-    bits = np.asarray(value, dtype).view(f"int{8 * dtype.itemsize}")
-    word = ir.VectorType(ir.IntType(8 * dtype.itemsize), 1)([int(bits)])
-    return code.bitcast(word, like(word, TYPES[dtype.name]))
+def constant(value: Any, dtype: np.dtype) -> ir.Value:
+    element = TYPES[dtype.name]
+    number = np.asarray(value, dtype)
+    bits = number.view("int16") if dtype == jnp.bfloat16 else number
+    return ir.VectorType(element, 1)([bits.item()])
 
 
 def widen(code: Builder, x: ir.Value, lanes: int) -> ir.Value:
@@ -214,16 +207,8 @@ def widen(code: Builder, x: ir.Value, lanes: int) -> ir.Value:
     return code.pick(x, x, [0] * lanes) if x.type.count == 1 < lanes else x
 
 
-def emit(code: Builder, graph: Graph, args: Sequence[ir.Value]) -> list[ir.Value]:
-    """The graph's results."""
-    values = dict(zip(jax.tree.leaves(graph.inputs), args, strict=True))
-
-    def read(node: Node) -> ir.Value:
-        return values[node] if node in values else _constant(code, node.value, node.aval.dtype)
-
-    for step in graph.steps_for(graph.outputs.values()):
-        instruction, (result,) = _instruction(step), step.outputs
-        assert instruction is not None, "`lacks` lets no such step through"
-        inputs = [widen(code, read(x), result.aval.size) for x in step.inputs]
-        values[result] = instruction(code, *inputs)
-    return [read(x) for x in graph.outputs.values()]
+def emit(code: Builder, step: Step, inputs: Sequence[ir.Value]) -> ir.Value:
+    """The step's result, from vectors of one length."""
+    instruction = _instruction(step)
+    assert instruction is not None, "`lacks` lets no such step through"
+    return instruction(code, *inputs)

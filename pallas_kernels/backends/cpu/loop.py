@@ -9,24 +9,22 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from pallas_kernels.backends.cpu import ffi, instructions
+from pallas_kernels.backends.cpu import ffi
 from pallas_kernels.backends.cpu.builder import (
     BIT,
     I8,
     I32,
     I64,
     POINTER,
-    STACK_ALIGNMENT,
     VOID,
     Builder,
     Variable,
 )
 from pallas_kernels.backends.cpu.geometry import CHUNK, Geometry
 from pallas_kernels.backends.cpu.instructions import F64, TYPES
+from pallas_kernels.backends.cpu.tiles import TilesFunction
 from pallas_kernels.backends.cpu.trace import Array, Scalar, Signature
 from pallas_kernels.task import BLOCK, ENABLED
-
-_CACHE_LINE = 64
 
 
 def buffer_data(code: Builder, buffers: ir.Value, position: ir.Value) -> ir.Value:
@@ -35,54 +33,8 @@ def buffer_data(code: Builder, buffers: ir.Value, position: ir.Value) -> ir.Valu
     return code.read(buffer, ffi.Buffer, "data")
 
 
-def _vector_type(signature: Signature, array: Array) -> ir.Type:
-    return ir.VectorType(TYPES[array.dtype.name], signature.lanes(array))
-
-
 def _tile_bytes(signature: Signature, array: Array) -> int:
     return signature.lanes(array) * array.dtype.itemsize
-
-
-def _tiles_function(module: ir.Module, signature: Signature) -> ir.Function:
-    """Takes a number of tiles, how many lanes of each count, the first index, and then the
-    scalars and a pointer for each operand and each result."""
-    operands, results, tile = signature.operands, signature.results, signature.tile
-    # Both distances are the best that were measured, on Ice Lake and on Zen 3.
-    prefetch_bytes = 4096 if signature.wide else 1024
-    scalar_types = [TYPES[x.dtype.name] for x in signature.scalars]
-    pointer_types = [POINTER] * (len(operands) + len(results))
-    code = Builder(module, "tiles", VOID, [I64, I32, I32, *scalar_types, *pointer_types])
-    code.function.linkage = "internal"
-    code.function.attributes.add("noinline")
-    tiles, valid, first_index, *rest = code.function.args
-    scalars, pointers = (
-        [code.splat(x, 1) for x in rest[: len(scalar_types)]],
-        rest[len(scalar_types) :],
-    )
-    lanes = ir.VectorType(I32, tile)(list(range(tile)))
-    counts = code.less(lanes, code.splat(valid, tile))
-
-    with code.count(I64(0), tiles) as number:
-        values = []
-        for array, pointer in zip(operands, pointers, strict=False):
-            size = _tile_bytes(signature, array)
-            address = code.offset(pointer, number, size)
-            values.append(code.load(address, align=1, typ=_vector_type(signature, array)))
-            for line in range(0, 0 if array.per_block else size, _CACHE_LINE):
-                ahead = code.offset(address, I64(prefetch_bytes + line))
-                code.call_named("llvm.prefetch.p0", VOID, ahead, I32(0), I32(3), I32(1))
-        start = code.add(first_index, code.mul(code.trunc(number, I32), I32(tile)))
-        index = code.add(code.splat(start, tile), lanes)
-        new = instructions.emit(code, signature.graph, [*values, *scalars, index, counts])
-        for array, pointer, x in zip(results, pointers[len(operands) :], new, strict=True):
-            if signature.adds_up:
-                so_far = code.load(pointer, align=STACK_ALIGNMENT, typ=x.type)
-                total = code.fadd(so_far, code.select(counts, x, x.type(None)))
-                code.store(total, pointer, align=STACK_ALIGNMENT)
-            else:
-                code.store(x, code.offset(pointer, number, _tile_bytes(signature, array)), align=1)
-    code.ret_void()
-    return code.function
 
 
 @dataclasses.dataclass(frozen=True)
@@ -99,8 +51,10 @@ class _ChunkFunction:
     within that task, and where to put the chunk's sums."""
 
     def __init__(self, module: ir.Module, signature: Signature) -> None:
-        self.signature, self.tiles = signature, _tiles_function(module, signature)
-        self.arrays, self.tile = signature.operands + signature.results, signature.tile
+        self.signature = signature
+        self.tiles = TilesFunction(module, signature).code.function
+        self.arrays = signature.operands + signature.results
+        self.tile = signature.tile
         self.code = code = Builder(
             module, "chunk", VOID, [POINTER, POINTER, I64, POINTER, I64, POINTER]
         )
@@ -193,11 +147,22 @@ class _ChunkFunction:
         head = code.udiv(stretch.size, I64(self.tile)), I32(self.tile), stretch.first_index
         code.call(self.tiles, [*head, *self.scalars.values(), *stretch.pointers])
 
+    def _fill_block(self, array: Array, memory: ir.Value, size: ir.Value) -> None:
+        """Repeats the last element to the end of its block, which changes no maximum."""
+        code, itemsize = self.code, array.dtype.itemsize
+        last = code.load(
+            code.offset(memory, code.sub(size, I64(1)), itemsize), typ=TYPES[array.dtype.name]
+        )
+        with code.count(size, code.mul(code.ceil_div(size, BLOCK), I64(BLOCK))) as position:
+            code.store(last, code.offset(memory, position, itemsize))
+
     def _run_short(self, stretch: _Stretch) -> None:
         code, inputs = self.code, len(self.signature.operands)
         places = list(zip(self.arrays, stretch.pointers, self.spare, strict=True))
         for array, pointer, spare in places[:inputs]:
             code.copy(spare, pointer, self._bytes(array, stretch.size))
+            if self.signature.has_blocks and not array.per_block:
+                self._fill_block(array, spare, stretch.size)
         head = I64(1), code.trunc(stretch.size, I32), stretch.first_index
         code.call(self.tiles, [*head, *self.scalars.values(), *self.spare])
         if not self.signature.adds_up:

@@ -10,10 +10,10 @@ import jax
 from llvmlite import binding as llvm
 
 from pallas_kernels.backends.cpu import handler
-from pallas_kernels.backends.cpu.trace import Signature
+from pallas_kernels.backends.cpu.trace import Signature, Tuning
 
-# Without these, LLVM would call libraries that JAX lacks.
-_NEEDED_FEATURES = ("avx2", "fma", "f16c")
+# Without these, LLVM would call libraries that JAX lacks. Every AArch64 processor has their like.
+_NEEDED_ON_X86 = ("avx2", "fma", "f16c")
 _registering = threading.Lock()
 
 llvm.initialize_all_targets()
@@ -28,19 +28,31 @@ class Processor(NamedTuple):
     features: str = ""
 
     @property
-    def is_wide(self) -> bool:
-        return "+avx512f" in self.features
+    def is_arm(self) -> bool:
+        return self.triple.startswith(("aarch64", "arm64"))
+
+    @property
+    def tuning(self) -> Tuning:
+        """The distances are the best ones measured, on Zen 3 and Zen 5, and on an Intel Xeon."""
+        lanes = 4 if self.is_arm else 16 if "+avx512f" in self.features else 8
+        if self.name.startswith("znver"):
+            return Tuning(lanes, prefetch_bytes=2048)
+        return Tuning(lanes, prefetch_bytes=4096 if lanes == 16 else 1024)
 
 
 @functools.cache
 def host() -> Processor:
-    features = llvm.get_host_cpu_features().flatten()
-    return Processor(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    processor = Processor(llvm.get_process_triple(), llvm.get_host_cpu_name())
+    # On Arm the name implies the features, and not every system lets LLVM list them.
+    if processor.is_arm:
+        return processor
+    return processor._replace(features=llvm.get_host_cpu_features().flatten())
 
 
 def missing_features() -> list[str]:
-    present = llvm.get_host_cpu_features()
-    return [feature for feature in _NEEDED_FEATURES if not present.get(feature)]
+    if host().is_arm:
+        return []
+    return [name for name in _NEEDED_ON_X86 if f"+{name}" not in host().features.split(",")]
 
 
 def optimise(source: str, processor: Processor) -> tuple[llvm.ModuleRef, llvm.TargetMachine]:

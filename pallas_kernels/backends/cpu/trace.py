@@ -1,19 +1,18 @@
-"""The types that a kernel is generated for, and its body as a graph over one tile."""
+"""The types that a kernel is generated for, and its body as a graph over one block."""
 
 import dataclasses
 import functools
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.graph import Graph
 from pallas_kernels.jax_internals import new_operation
 from pallas_kernels.task import BLOCK, Arrays, Body, Scalars, Task, Tile
 
-_block_max = new_operation("block_max", lambda x: x.update(shape=(x.size // BLOCK,)))
-_spread = new_operation("spread", lambda x: x.update(shape=(x.size * BLOCK,)))
+_block_max = new_operation("block_max", lambda x: x.update(shape=(1,)))
+_spread = new_operation("spread", lambda x: x.update(shape=(BLOCK,)))
 
 
 class Array(NamedTuple):
@@ -28,6 +27,14 @@ class Scalar(NamedTuple):
     per_task: bool
 
 
+class Tuning(NamedTuple):
+    """What the code takes from the processor."""
+
+    lanes: int
+    """The float32 values in one vector."""
+    prefetch_bytes: int
+
+
 @dataclasses.dataclass(frozen=True)
 class Signature:
     """Everything that the generated code depends on. Shapes are not part of it."""
@@ -37,26 +44,38 @@ class Signature:
     scalars: tuple[Scalar, ...]
     adds_up: bool
     """Whether the results are summed over all elements, rather than stored."""
-    wide: bool
-    """Whether the processor has 512-bit vectors."""
+    tuning: Tuning
 
     @classmethod
-    def of(cls, task: Task, scalars: Scalars, *, wide: bool, adds_up: bool = False) -> "Signature":
+    def of(
+        cls, task: Task, scalars: Scalars, tuning: Tuning, *, adds_up: bool = False
+    ) -> "Signature":
         operands = (Array(name, x.dtype, name in task.blocks) for name, x in task.operands.items())
         numbers = (Scalar(name, x.dtype, x.ndim > 0) for name, x in scalars.items())
-        return cls(task.body, tuple(sorted(operands)), tuple(sorted(numbers)), adds_up, wide)
+        return cls(task.body, tuple(sorted(operands)), tuple(sorted(numbers)), adds_up, tuning)
+
+    def tuned(self, tuning: Tuning) -> "Signature":
+        return dataclasses.replace(self, tuning=tuning)
+
+    @property
+    def has_blocks(self) -> bool:
+        return any(x.per_block for x in self.operands)
+
+    @property
+    def span(self) -> int:
+        """The elements in one round of a loop. More vectors hide latency, but need registers."""
+        if self.has_blocks or self.adds_up:
+            return max(BLOCK, 4 * self.tuning.lanes)
+        return 2 * self.tuning.lanes
 
     @property
     def tile(self) -> int:
-        """The elements in one round of the loop: four vectors, whose latencies then overlap.
-
-        More would not fit the registers. Only the long wait for a block's maximum is worth that.
-        """
-        return BLOCK * (2 if self.wide or any(x.per_block for x in self.operands) else 1)
+        """The elements that go through all stages together. Their scales fill one vector."""
+        return BLOCK * self.tuning.lanes if self.has_blocks else self.span
 
     @property
     def graph(self) -> Graph:
-        """Takes the operands, the scalars, and each lane's index and whether it is real."""
+        """Takes the operands, the scalars, and each element's index."""
         return _trace(self)[0]
 
     @property
@@ -75,17 +94,13 @@ class Signature:
 
 @functools.lru_cache(maxsize=256)
 def _trace(signature: Signature) -> tuple[Graph, tuple[Array, ...]]:
-    def on_tile(operands: Arrays, scalars: Scalars, index: jax.Array, real: jax.Array) -> Arrays:
-        def block_max(x: jax.Array) -> jax.Array:
-            return _block_max(jnp.where(real, x, np.int32(0)))
-
-        return signature.body(operands, scalars, Tile(lambda: index, block_max, _spread))
+    def on_block(operands: Arrays, scalars: Scalars, index: jax.Array) -> Arrays:
+        return signature.body(operands, scalars, Tile(lambda: index, _block_max, _spread))
 
     kind = jax.ShapeDtypeStruct
-    operands = {x.name: kind((signature.lanes(x),), x.dtype) for x in signature.operands}
+    operands = {x.name: kind((1 if x.per_block else BLOCK,), x.dtype) for x in signature.operands}
     scalars = {x.name: kind((), x.dtype) for x in signature.scalars}
-    index, real = kind((signature.tile,), np.int32), kind((signature.tile,), bool)
-    graph = Graph(on_tile, operands, scalars, index, real)
+    graph = Graph(on_block, operands, scalars, kind((BLOCK,), np.int32))
     per_block = {x.name for x in signature.operands if x.per_block}
     results = (Array(name, x.aval.dtype, name in per_block) for name, x in graph.outputs.items())
     return graph, tuple(results)

@@ -10,6 +10,7 @@ import jax
 import optax
 from jax.experimental import topologies
 
+import optax_ext
 from benchmarks import trees
 from benchmarks.models import Model
 
@@ -94,17 +95,49 @@ def temporary_bytes_per_parameter(compiled: Any, params: Any) -> float:
     return compiled.memory_analysis().temp_size_in_bytes / size
 
 
-def bytes_moved(compiled: Any, only: list[str] | None = None) -> int:
-    """The bytes of the operands and results of every launch. A loop's launches count once."""
+def _arrays(types: str) -> list[tuple[int, list[int]]]:
+    """The bytes of an element and the shape, of each array that the text names."""
+    found = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", types)
+    return [(int(bits or 8) // 8, [int(x) for x in sides.split(",") if x]) for bits, sides in found]
+
+
+def _arrays_of_launches(compiled: Any, lines: list[str]) -> list[list[tuple[int, list[int]]]]:
     types = dict(re.findall(r"%([\w.-]+) = (.*?) [a-z][\w-]*\(", compiled.as_text()))
-    total = 0
-    for line in only or launches(compiled):
+    found = []
+    for line in lines:
         result, operands = re.search(r" = (.*?) [a-z][\w-]*\((.*?)\)(?:,|$)", line).groups()
         # cuBLAS returns its workspace as a second result.
         result = result.rpartition(", s8[")[0] or result if "cublas" in line else result
-        arrays = " ".join([result, *(types[name] for name in re.findall(r"%([\w.-]+)", operands))])
-        for bits, sides in re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", arrays):
-            total += int(bits or 8) // 8 * math.prod(int(side) for side in sides.split(",") if side)
+        names = re.findall(r"%([\w.-]+)", operands)
+        found.append(_arrays(" ".join([result, *(types[name] for name in names)])))
+    return found
+
+
+def bytes_moved(compiled: Any, only: list[str] | None = None) -> int:
+    """The bytes of the operands and results of every launch. A loop's launches count once."""
+    each = _arrays_of_launches(compiled, only or launches(compiled))
+    return sum(itemsize * math.prod(shape) for arrays in each for itemsize, shape in arrays)
+
+
+def bytes_moved_by_layer(compiled: Any, layers: int) -> int:
+    """The same for a program whose loops all scan over this many layers, with each round counted.
+
+    In a round, a launch touches one layer of a stacked array, unless it is a copy.
+    """
+    text = compiled.as_text()
+    loops = re.findall(r" = (\(.*\)) while\(.*body=%([\w.-]+)", text)
+    carried = (shape for types, _ in loops for _, shape in _arrays(types))
+    stacked = {math.prod(shape) for shape in carried if shape[:1] == [layers]}
+    bodies = (re.search(rf"^%{re.escape(name)} .*?^}}", text, re.M | re.S)[0] for _, name in loops)
+    looped = {line for body in bodies for line in body.splitlines()}
+    lines = launches(compiled)
+    total = 0
+    for line, arrays in zip(lines, _arrays_of_launches(compiled, lines), strict=True):
+        for itemsize, shape in arrays:
+            is_sliced = math.prod(shape) in stacked and not re.search(r"%copy| copy\(", line[:60])
+            total += (
+                itemsize * math.prod(shape) * (layers if line in looped and not is_sliced else 1)
+            )
     return total
 
 
@@ -127,6 +160,16 @@ def whole_step(step: Any, tx: Any, model: Model, dtype: str, device: str) -> Any
 
     def train(tx: Any, batch: jax.Array, state: Any, params: Any) -> Any:
         return step(tx, jax.grad(model.loss)(params, batch), state, params)
+
+    (batch,) = abstract([model.batch.shape], model.batch.dtype, device)
+    return lower(train, tx, parameters(model, dtype, device), batch).compile()
+
+
+def early_step(tx: Any, model: Model, dtype: str, device: str) -> Any:
+    """`whole_step`, through `value_and_step`."""
+
+    def train(tx: Any, batch: jax.Array, state: Any, params: Any) -> Any:
+        return optax_ext.value_and_step(model.loss, tx)(params, state, batch)[1:]
 
     (batch,) = abstract([model.batch.shape], model.batch.dtype, device)
     return lower(train, tx, parameters(model, dtype, device), batch).compile()

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from examples import llama
+
 WIDTH, LAYERS, HEADS, VOCABULARY = 768, 12, 12, 50257
 _LAYER = {
     "qkv": (WIDTH, 3 * WIDTH),
@@ -68,6 +70,25 @@ def _transformer(layers: Any) -> Model:
     return Model({"ends": ends, "layers": layers}, batch, _transformer_loss)
 
 
+def _llama(*, layers: int, width: int, mlp_width: int) -> Model:
+    """With 32,000 words, on 1024 tokens."""
+    model = llama.Llama(
+        words=32000,
+        layers=layers,
+        width=width,
+        mlp_width=mlp_width,
+        heads=width // 128,
+        key_heads=width // 128,
+        head_width=128,
+        frequencies=tuple(llama.rotary_frequencies(128)),
+    )
+    return Model(model.shapes, jax.ShapeDtypeStruct((1, 1025), jnp.int32), model.loss)
+
+
+LLAMAS = {
+    "7B": _llama(layers=32, width=4096, mlp_width=11008),
+    "13B": _llama(layers=40, width=5120, mlp_width=13824),
+}
 MODELS = {
     "matrices": Model(
         [(4096, 8192)] * 6, jax.ShapeDtypeStruct((256, 4096), jnp.bfloat16), _matrices_loss

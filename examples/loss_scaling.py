@@ -1,7 +1,7 @@
 """Trains a float16 network with dynamic loss scaling.
 
-The optimizer unscales, keeps float32 masters and skips any step that overflowed. The loop only
-adjusts the scale, by watching `state.skipped`.
+`dynamic_loss_scale` unscales, skips any step that overflowed, and adjusts the scale. The optimizer
+inside it keeps float32 masters. The loop only multiplies the loss by the scale.
 """
 
 import functools
@@ -12,8 +12,11 @@ import jax.numpy as jnp
 
 import optax_ext
 
-STEPS, GROWTH_INTERVAL = 600, 100
-tx = optax_ext.adamw(3e-3, skip_nonfinite=True, clip_norm=1.0)
+STEPS = 600
+# `fuse`, `accumulate` or any chain could stand in the optimizer's place.
+tx = optax_ext.dynamic_loss_scale(
+    optax_ext.adamw(3e-3, clip_norm=1.0), initial_scale=2.0**24, growth_interval=100
+)
 
 
 def loss(params: Any, x: jax.Array) -> jax.Array:
@@ -22,11 +25,9 @@ def loss(params: Any, x: jax.Array) -> jax.Array:
 
 
 @functools.partial(jax.jit, donate_argnums=(0, 1))
-def train_step(params: Any, old: Any, scale: jax.Array, x: jax.Array) -> tuple[Any, Any, jax.Array]:
-    grads = jax.grad(lambda params: loss(params, x) * scale)(params)
-    params, state = optax_ext.step(tx, grads, old, params, grad_scale=scale)
-    growth = jnp.where(state.count % GROWTH_INTERVAL == 0, 2.0, 1.0)
-    return params, state, scale * jnp.where(state.skipped > old.skipped, 0.5, growth)
+def train_step(params: Any, state: Any, x: jax.Array) -> tuple[Any, Any]:
+    grads = jax.grad(lambda params: loss(params, x) * state.loss_scale)(params)
+    return optax_ext.step(tx, grads, state, params)
 
 
 def main() -> None:
@@ -35,12 +36,12 @@ def main() -> None:
         "hidden": jax.random.normal(hidden, (4, 64), jnp.float16) / 2,
         "out": jax.random.normal(out, (64,), jnp.float16) / 8,
     }
-    state, scale = tx.init(params), jnp.float32(2**24)
+    state = tx.init(params)
     validation = jax.random.normal(held_out, (1024, 4))
     before = loss(params, validation)
     for x in jax.random.normal(data, (STEPS, 128, 4)):
-        params, state, scale = train_step(params, state, scale, x)
-    print(f"skipped {state.skipped} of {STEPS} steps; the scale is now {scale:.0f}")
+        params, state = train_step(params, state, x)
+    print(f"skipped {state.overflows} of {STEPS} steps; the scale is now {state.loss_scale:.0f}")
     print(f"validation loss: {before:.3f} -> {loss(params, validation):.3f}")
 
 

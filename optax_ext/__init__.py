@@ -1,12 +1,14 @@
 """Fused Adam, AdamW, AMSGrad and Adadelta as Optax gradient transformations."""
 
 from optax_ext._frontend.row_grad import RowGrad
+from optax_ext._step.early import value_and_step
 from optax_ext._step.explain import explain
 from optax_ext._step.masters import get_masters, set_masters
 from optax_ext._step.step import step, step_with_metrics
 from optax_ext.aliases import adadelta, adam, adamw, scale_by_adadelta, scale_by_adam
 from optax_ext.wrappers.accumulate import accumulate
 from optax_ext.wrappers.fuse import fuse
+from optax_ext.wrappers.loss_scale import dynamic_loss_scale
 
 __all__ = [
     "RowGrad",
@@ -14,6 +16,7 @@ __all__ = [
     "adadelta",
     "adam",
     "adamw",
+    "dynamic_loss_scale",
     "explain",
     "fuse",
     "get_masters",
@@ -22,4 +25,5 @@ __all__ = [
     "set_masters",
     "step",
     "step_with_metrics",
+    "value_and_step",
 ]

@@ -39,7 +39,7 @@ def adam(
     skip_above: ArrayLike | None = None,
     lazy: bool = False,
     master_weights: DTypeLike | None = "float32",
-    state_dtype: DTypeLike | None = None,
+    state_dtype: PyTree = None,
     rounding: str = "stochastic",
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -69,6 +69,7 @@ def adam(
             "optax".
         maximize: Ascend. Decay still pulls towards zero.
         lr_scale: Factors on each leaf's rate, decay included, in either of the forms of `mask`.
+            A factor may be an array that broadcasts to its leaf, as for stacked layers.
         per_leaf_count: Correct each leaf's bias by the number of gradients that it has had.
         clip_norm: Clip the unscaled gradients to this global norm.
         skip_nonfinite: Skip a step whose gradients or scale hold an inf or a NaN, or whose
@@ -77,6 +78,7 @@ def adam(
         lazy: Let a `RowGrad` change only the rows that it names, decay included.
         master_weights: Extra precision for 16-bit leaves: "float32", "int16", "int8" or None.
         state_dtype: The storage of the moments: None (float32 or wider), "bfloat16" or "int8".
+            It may differ by leaf, in either of the forms of `mask`.
         rounding: "stochastic" or "nearest", for whatever is stored in fewer than 32 bits.
         seed: The seed of the stochastic rounding.
         backend: "auto", or "xla", "cpu", "gpu" or "tpu" to force one. A forced kernel raises an
@@ -118,7 +120,7 @@ def adamw(
     skip_above: ArrayLike | None = None,
     lazy: bool = False,
     master_weights: DTypeLike | None = "float32",
-    state_dtype: DTypeLike | None = None,
+    state_dtype: PyTree = None,
     rounding: str = "stochastic",
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -149,7 +151,7 @@ def scale_by_adam(
     skip_nonfinite: bool = False,
     skip_above: ArrayLike | None = None,
     lazy: bool = False,
-    state_dtype: DTypeLike | None = None,
+    state_dtype: PyTree = None,
     rounding: str = "stochastic",
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -175,7 +177,7 @@ def adadelta(
     skip_above: ArrayLike | None = None,
     lazy: bool = False,
     master_weights: DTypeLike | None = "float32",
-    state_dtype: DTypeLike | None = None,
+    state_dtype: PyTree = None,
     rounding: str = "stochastic",
     seed: ArrayLike = 0,
     backend: str = "auto",
@@ -216,7 +218,7 @@ def scale_by_adadelta(
     skip_nonfinite: bool = False,
     skip_above: ArrayLike | None = None,
     lazy: bool = False,
-    state_dtype: DTypeLike | None = None,
+    state_dtype: PyTree = None,
     rounding: str = "stochastic",
     seed: ArrayLike = 0,
     backend: str = "auto",

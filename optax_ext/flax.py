@@ -7,7 +7,7 @@ import jax
 from flax import nnx
 from flax.training import train_state
 
-from optax_ext._frontend.options import STEP_ARGUMENTS
+from optax_ext._frontend.options import STEP_ARGUMENTS, WINDOW_ARGUMENTS
 from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_variable
 from optax_ext._step.masters import read_masters
 from optax_ext._step.metrics import Metrics
@@ -87,7 +87,9 @@ class TrainState(train_state.TrainState):
     """`flax.training.train_state.TrainState`, with update and apply in one pass over memory."""
 
     def _apply(self, how: Step, grads: PyTree, fields: dict[str, object]) -> tuple[PyTree, ...]:
-        extra = {k: fields.pop(k) for k in (*STEP_ARGUMENTS, "shardings") if k in fields}
+        # A subclass may have a field of such a name.
+        optional = (k for k in (*WINDOW_ARGUMENTS, "per_leaf") if not hasattr(self, k))
+        extra = {k: fields.pop(k) for k in (*STEP_ARGUMENTS, "shardings", *optional) if k in fields}
         is_fp8 = OVERWRITE_WITH_GRADIENT in grads
         own, params = (grads["params"], self.params["params"]) if is_fp8 else (grads, self.params)
         params, state, *metrics = how(self.tx, own, self.opt_state, params, **extra)
@@ -96,9 +98,9 @@ class TrainState(train_state.TrainState):
         return self.replace(step=self.step + 1, params=params, opt_state=state, **fields), *metrics
 
     def apply_gradients(self, *, grads: PyTree, **kwargs: object) -> Self:
-        """`grad_scale`, `skip_update`, `found_inf` and `shardings` go to `step`.
+        """The keyword arguments that this library knows, such as `grad_scale`, go to `step`.
 
-        Other keyword arguments replace fields, as in Flax.
+        Others replace fields, as in Flax.
         """
         return self._apply(step, grads, kwargs)[0]
 

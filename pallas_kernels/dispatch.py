@@ -10,7 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 from jax import lax
 
-from pallas_kernels import backends, trust
+from pallas_kernels import backends, layers, trust
+from pallas_kernels.backends import xla
 from pallas_kernels.jax_internals import Attempt, for_target
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Scalars, Task, add
@@ -62,7 +63,9 @@ def _against_forced(name: str, task: Task, scalars: Scalars, target: Target) -> 
     kernel = backends.load(name)
     if reason := kernel.obstacle(target):
         raise ValueError(f'backend="{name}" cannot run: {reason}. Or use backend="auto".')
-    if reason := _beyond_any_kernel(task, target) or kernel.objection(task, scalars, target):
+    if reason := _beyond_any_kernel(task, scalars, target):
+        return reason
+    if reason := kernel.objection(*layers.as_a_kernel_gets_it(task, scalars), target):
         return reason
     trust.prove(name, target, forced=True)
     return None
@@ -76,11 +79,13 @@ def _against_auto(name: str, task: Task, scalars: Scalars, target: Target) -> st
     kernel = backends.load(name)
     reason = (
         kernel.obstacle(target)
-        or _beyond_any_kernel(task, target)
+        or _beyond_any_kernel(task, scalars, target)
         or kernel.drawback(task, target)
-        or kernel.objection(task, scalars, target)
     )
     if reason:
+        return reason
+    task, scalars = layers.as_a_kernel_gets_it(task, scalars)
+    if reason := kernel.objection(task, scalars, target):
         return reason
     trust.prove(name, target, forced=False)
     if name in backends.UNTRIED_COMPILERS and not trust.failure(name):
@@ -88,12 +93,12 @@ def _against_auto(name: str, task: Task, scalars: Scalars, target: Target) -> st
     return trust.failure(name)
 
 
-def _beyond_any_kernel(task: Task, target: Target) -> str | None:
+def _beyond_any_kernel(task: Task, scalars: Scalars, target: Target) -> str | None:
     if target.partitioned:
         return "a kernel would gather it: use an explicit mesh or pass shardings= to step"
     if not all(isinstance(side, int) for side in task.shape):
         return "its shape is symbolic"
-    return None if task.size else "it is empty"
+    return layers.objection(task, scalars) if task.size else "it is empty"
 
 
 def _on_failure(target: Target, error: Exception) -> None:
@@ -117,7 +122,9 @@ def _run(request: Request, target: Target, tasks: Sequence[Task], scalars: Scala
     results: dict[int, Arrays] = {}
     for name, positions in _positions_by_backend(request, target, tasks, scalars).items():
         share = [tasks[position] for position in positions]
-        results.update(zip(positions, backends.load(name).run(share, scalars, target), strict=True))
+        backend = backends.load(name)
+        run = backend.run if name == "xla" else functools.partial(layers.run, backend)
+        results.update(zip(positions, run(share, scalars, target), strict=True))
     return [results[position] for position in range(len(tasks))]
 
 
@@ -156,6 +163,11 @@ def run(tasks: Sequence[Task], scalars: Scalars, request: Request) -> list[Array
 def total(tasks: Sequence[Task], request: Request) -> Arrays:
     """The sum of each result over all elements of one or more tasks."""
     return targeted(_total, request, tasks)
+
+
+def after(scalar: jax.Array, arrays: Sequence[jax.Array], request: Request) -> jax.Array:
+    """The scalar, for a task that must not start before these arrays are computed."""
+    return targeted(lambda _, target, *args: xla.after(*args, target), request, scalar, arrays)
 
 
 def foresee(

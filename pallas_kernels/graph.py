@@ -98,13 +98,19 @@ class Graph:
         return [self.add(branch, cond.inputs[1:]) for branch in cond.equation.branches]
 
     def _constant(self, aval: Any, value: Any) -> Node:
-        if isinstance(value, jax.Array) or aval.ndim:
+        if isinstance(value, jax.Array | jax.Ref | jax.core.Tracer) or aval.ndim:
             return Node(aval, value)
         return self._known.setdefault((aval, np.asarray(value).tobytes()), Node(aval, value))
 
     def _apply(self, equation: Equation, inputs: list[Node]) -> Sequence[Node]:
         if equation.callee is not None and self._opens(equation):
-            return self.add(equation.callee, inputs)
+            return self.open(equation, inputs)
+        return self.append(equation, inputs)
+
+    def open(self, call: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
+        return self.add(call.callee, inputs)
+
+    def append(self, equation: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
         step = Step(equation, inputs)
         if equation.name in self._shares and not equation.avals[0].ndim:
             key = equation.name, equation.avals[0], str(equation.params), *inputs

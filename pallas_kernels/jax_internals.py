@@ -28,8 +28,14 @@ _CALLEE = {
     "remat2": "jaxpr",
     "checkpoint": "jaxpr",
     "closed_call": "call_jaxpr",
+    "eval_jaxpr": "call_jaxpr",
     "custom_jvp_call": "call_jaxpr",
 }
+_SCAN_PARAMS = {
+    *("jaxpr", "length", "reverse", "unroll"),
+    *("num_consts", "num_carry", "ft_in", "ft_out"),
+}
+PLACEHOLDER = "placeholder"
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 
 
@@ -106,6 +112,56 @@ def interpret(
         results = apply(_equation(eqn), [read(x) for x in eqn.invars])
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(x) for x in body.outvars]
+
+
+class Scan(NamedTuple):
+    """A `lax.scan`, whose inputs are constants, a carry, and then the arrays that it slices."""
+
+    body: Callable[..., Sequence[jax.Array]]
+    constants: int
+    carries: int
+    options: Mapping[str, Any]
+    """The remaining arguments of `lax.scan`."""
+
+
+def scan_of(equation: Equation, inputs: Sequence[Any]) -> Scan | None:
+    """`inputs` are the types of the equation's. It is None for a form that is not known."""
+    params = equation.params
+    try:
+        from jax.extend.core import jaxpr_as_fun
+
+        if "ft_in" in params:
+            constants, carries, _ = map(len, params["ft_in"].unpack())
+        else:
+            constants, carries = params["num_consts"], params["num_carry"]
+        body = _body(params["jaxpr"])
+        options = {name: params[name] for name in ("length", "reverse", "unroll")}
+        expected = [
+            (params["length"], *x.aval.shape) if position >= whole else x.aval.shape
+            for variables, whole in ((body.invars, constants + carries), (body.outvars, carries))
+            for position, x in enumerate(variables)
+        ]
+        is_as_expected = expected == [x.shape for x in (*inputs, *equation.avals)]
+    except (*MOVED, TypeError, ValueError):
+        return None
+    if params.keys() - _SCAN_PARAMS or not is_as_expected:
+        return None
+    return Scan(jaxpr_as_fun(params["jaxpr"]), constants, carries, options)
+
+
+@functools.cache
+def _placeholder_primitive() -> Any:
+    from jax.extend.core import Primitive
+
+    primitive = Primitive(PLACEHOLDER)
+    primitive.multiple_results = True
+    primitive.def_abstract_eval(lambda *_, meaning, types: types)
+    return primitive
+
+
+def placeholder(meaning: object, inputs: Sequence[Any], types: Sequence[Any]) -> list[jax.Array]:
+    """An operation that can only be traced. Its equation has the parameter "meaning"."""
+    return _placeholder_primitive().bind(*inputs, meaning=meaning, types=tuple(types))
 
 
 def new_operation(name: str, result_type: Callable[[Any], Any]) -> Callable[[Any], jax.Array]:

@@ -1,5 +1,6 @@
 """A small update with which a kernel shows, on its device, that it computes what XLA does."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ from pallas_kernels.backends.xla.whole import evaluate
 from pallas_kernels.target import Target
 from pallas_kernels.task import (
     ENABLED,
+    LAYER,
     Arrays,
     Scalars,
     Task,
@@ -21,8 +23,8 @@ from pallas_kernels.task import (
     row_major_strides,
 )
 
-# Whole tiles and every size of end; whole blocks; and rows that end within a block.
-_SAMPLES = (((37, 131), False), ((32, 128), True), ((9, 77), True))
+_FLAT = (37, 131)  # Whole tiles, and every size of end.
+_STACKED = ((2, 32, 128), (2, 9, 77))  # Whole blocks, and rows that end within a block.
 _TOLERANCE = 1e-4  # Far above any difference in rounding, and far below one in the formula.
 
 
@@ -51,23 +53,24 @@ def sample() -> tuple[list[Task], Scalars]:
         return random.uniform(-9, 9, shape).astype(dtype)
 
     dtypes = {"param": np.float32, "mu": np.float32, "grad": jnp.bfloat16, "code": np.int8}
-    tasks = [
-        Task(
-            elements={name: values(shape, dtype) for name, dtype in dtypes.items()},
-            blocks={"scale": values(blocks_shape(shape), np.int16)} if has_blocks else {},
-            body=_update,
-            strides=row_major_strides(shape),
-            number=number,
-        )
-        for number, (shape, has_blocks) in enumerate(_SAMPLES)
-    ]
-    scalars: Any = {"rate": values((len(tasks),), np.float32), ENABLED: np.True_}
+    tasks = []
+    for number, shape in enumerate((_FLAT, *_STACKED)):
+        elements = {name: values(shape, dtype) for name, dtype in dtypes.items()}
+        task = Task(elements, {}, _update, strides=row_major_strides(shape), number=number)
+        if shape in _STACKED:
+            blocks = {"scale": values(blocks_shape(shape), np.int16)}
+            stacked = frozenset(elements | blocks)
+            task = dataclasses.replace(task, blocks=blocks, stacked=stacked, layers=shape[0])
+        tasks.append(task)
+    rates = values((len(tasks),), np.float32)
+    scalars: Any = {"rate": rates, ENABLED: np.True_, LAYER: np.int32(1)}
     return tasks, scalars
 
 
 def both_ways(kernel: Backend, target: Target, tasks: list[Task], scalars: Scalars) -> Any:
     """The kernel's results and XLA's."""
     to_sum = Task({"mu": tasks[0].elements["mu"]}, {}, _square)
+    target = dataclasses.replace(target, in_place=True)
     kernels = [*kernel.run(tasks, scalars, target), add(kernel.sums([to_sum], target))]
     xlas = [evaluate(task, of_task(scalars, task.number)) for task in tasks]
     return kernels, [*xlas, jax.tree.map(jnp.sum, evaluate(to_sum, {}))]

@@ -73,6 +73,11 @@ class Placement:
         """Per-block arrays are split alike, except along a last axis whose shards cut blocks."""
         return self.spec if self.keeps_blocks_whole(shape) else PartitionSpec(*self.spec[:-1], None)
 
+    def broadcast_spec(self, array: jax.Array) -> PartitionSpec:
+        """An array that broadcasts to this one is split alike, along the axes where it varies."""
+        pairs = zip(self.spec, array.shape, strict=False)
+        return PartitionSpec(*(names if side > 1 else None for names, side in pairs))
+
     def for_blocks(self, shape: tuple[int, ...]) -> "Placement":
         """This placement, or if it cuts through blocks, one that leaves the split to XLA."""
         return self if self.keeps_blocks_whole(shape) else Placement(self.mesh)

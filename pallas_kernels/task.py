@@ -19,6 +19,9 @@ BLOCK = 32
 ENABLED = "enabled"
 """The boolean scalar that, where present and false, leaves every array as it was."""
 
+LAYER = "layer"
+"""The int32 scalar that says which layer of its `stacked` operands a task works on."""
+
 STATIC = {"static": True}
 """The metadata of a dataclass field that is no operand."""
 
@@ -89,10 +92,20 @@ class Task:
     fusible: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether XLA could fuse the body with what reads its results, and so move fewer bytes."""
     source: Source = dataclasses.field(default=Source.ARGUMENT, metadata=STATIC)
+    broadcasts: Arrays = dataclasses.field(default_factory=dict)
+    """Arrays of the elements' rank, which the body gets among its scalars."""
+    stacked: frozenset[str] = dataclasses.field(default=frozenset(), metadata=STATIC)
+    """The operands that hold all layers along their first axis. Each result overwrites one."""
+    layers: int = dataclasses.field(default=1, metadata=STATIC)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return max((x.shape for x in self.elements.values()), key=len)
+        """That of the elements which are worked on."""
+        name, x = max(self.elements.items(), key=lambda item: len(item[1].shape))
+        return (x.shape[0] // self.layers, *x.shape[1:]) if name in self.stacked else x.shape
+
+    def result_shape(self, name: str) -> tuple[int, ...]:
+        return self.operands[name].shape if name in self.operands else self.shape
 
     @property
     def size(self) -> int:
@@ -106,7 +119,7 @@ class Task:
     def kind(self) -> Hashable:
         """What tasks must have in common to share a kernel."""
         dtypes = frozenset((name, x.dtype) for name, x in self.operands.items())
-        return self.body, dtypes, self.strides is None
+        return self.body, dtypes, self.strides is None, self.stacked, self.layers
 
     def with_operands(self, operands: Arrays) -> "Task":
         elements, blocks = ({k: operands[k] for k in own} for own in (self.elements, self.blocks))

@@ -93,6 +93,8 @@ def assert_identical(actual, expected):
 def _in_blocks_of_equal_scale(path, arrays, shape):
     """Where the codes at `path` mean the same in both trees."""
     scales = re.sub(r"\.(mu|nu|nu_max|e_g|e_x)\b", r".scales['\1']", path)
+    if coded := re.fullmatch(r"(.*)\.inner_state\[(\d)\]\.(\w+)(.*)", path):
+        scales = coded.expand(r"\1.scales['\2/\3']\4")
     if scales == path or scales not in arrays:
         return True
     return np.repeat(np.equal(*arrays[scales]), 32, -1)[..., : shape[-1]]

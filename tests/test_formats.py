@@ -117,7 +117,7 @@ def test_codes_neither_underflow_nor_overflow(scale):
         assert_identical(again, decoded)
 
 
-@pytest.mark.parametrize("format", [LogCodes(), RatioCodes()], ids=str)
+@pytest.mark.parametrize("format", [LogCodes(), LogCodes(signed=True), RatioCodes()], ids=str)
 def test_a_nan_stays_visible_and_spares_its_block(format):
     tile, x = whole_tile((32,)), jnp.ones(32).at[:3].set(jnp.array([np.nan, np.inf, 0]))
     decoded = format.decode(*format.encode(x, None, tile, jnp.ones(32)[0])[:2], tile, jnp.ones(32))

@@ -119,7 +119,7 @@ def test_tpu_blocks_in_any_memory_order(order, monkeypatch):
     from pallas_kernels.backends import tpu
 
     monkeypatch.setattr(tpu, "axis_orders", lambda task, device: {order})
-    monkeypatch.setattr(tpu, "_vmem_bytes", lambda device: 2**19)
+    monkeypatch.setattr(tpu, "_elements_that_fit", lambda *_: 2**17 if order[0] != 2 else 2**13)
     jax.clear_caches()
     storage = EIGHT_BYTES if order[0] == 2 else FIVE_BYTES
     shape = (2, 40, 1050) if order[0] == 0 else (130, 2, 40) if order[0] == 1 else (130, 2, 3)

@@ -40,7 +40,7 @@ def test_setting_the_weights_that_a_run_has_changes_nothing():
     [optax.contrib.prodigy(1.0), optax.contrib.schedule_free_adamw(0.1)],
     ids=["prodigy", "schedule-free"],
 )
-@pytest.mark.parametrize("state_dtype", ["bfloat16"])
+@pytest.mark.parametrize("state_dtype", ["bfloat16", "int8"])
 def test_a_copy_is_never_narrowed(inner, state_dtype):
     start, goal = (random_tree({"w": (4096,)}, seed=seed)["w"] for seed in (0, 1))
 

@@ -3,6 +3,8 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._driver.scalars import StepScalars
@@ -13,6 +15,8 @@ from optax_ext.formats.weight import MASTER, PARAM, UPDATE
 from pallas_kernels.task import Arrays, Scalars, Tile
 
 GRAD = "grad"
+GRAD_NORM, UPDATE_NORM = "grad_norm", "update_norm"
+"""Scalars among the results of a leaf, where its metrics are wanted."""
 
 Maths = Callable[[Arrays, StepScalars, Tile], Arrays]
 """A front end's own, hashable formula. It gets the unscaled and clipped `GRAD`, the exact `PARAM`
@@ -50,3 +54,21 @@ class Body:
         if change is None:
             return results
         return results | format.moved(weight, values.get(PARAM), change, noise, self.update_dtype)
+
+
+def squared_change(old: jax.Array, new: jax.Array) -> jax.Array:
+    return jnp.where(new == old, 0, jnp.abs(new - old)) ** 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """How far a body would move each exact weight, squared. It writes nothing."""
+
+    body: Body
+
+    def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+        results = self.body(operands, scalars, tile)
+        old, new = (
+            self.body.formats.weight.as_stored(x[PARAM], x.get(MASTER)) for x in (operands, results)
+        )
+        return {UPDATE_NORM: squared_change(old, new)}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from optax_ext._driver.body import Body, Maths
+from optax_ext._driver.body import GRAD_NORM, UPDATE_NORM, Body, Maths
 from optax_ext._driver.jobs import Job
 from optax_ext._driver.listener import Call, Move, Work, current
 from optax_ext._driver.plan import Leaves, Plan
@@ -93,6 +93,8 @@ class Driver:
         update_dtype = None if self.writes_params else plan.update_dtype
         noisy = formats.needs_noise(writes_weight=PARAM in arrays)
         results = (*written, *arrays.keys() & {MASTER}, PARAM if self.writes_params else UPDATE)
+        if self.writes_params and self.listener.per_leaf:
+            results += (UPDATE_NORM,)
         return Job(plan, arrays, Body(maths, formats, update_dtype, noisy), results, noisy=noisy)
 
     def work(self, job: Job, scalars: StepScalars, state: Iterable[Leaf], note: str = "") -> Work:
@@ -112,7 +114,8 @@ class Driver:
     def _move(self, position: int, result: Arrays) -> Move:
         param = self.leaves.param(position)
         path = self.leaves.tree.paths[position]
-        move = functools.partial(Move, path, param, self.leaves.grads[position])
+        norms = {name: result.get(name) for name in (GRAD_NORM, UPDATE_NORM)}
+        move = functools.partial(Move, path, param, self.leaves.grads[position], **norms)
         if PARAM in result:
             dtype = self.leaves.plans[position].update_dtype
             return move(update=_difference(result[PARAM], param, dtype), new_param=result[PARAM])

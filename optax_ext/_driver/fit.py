@@ -64,7 +64,11 @@ def check_leaf(formats: Formats, shape: tuple[int, ...], stored: Arrays, path: s
         found = jax.typeof(stored[name]).dtype if is_array(stored.get(name)) else None
         wanted_shape, dtype = layout.get(name, (None, None))
         if found is None or dtype is None or found != dtype:
-            options = {MASTER: "master_weights", "mu": "state_dtype or mu_dtype"}
+            options = {
+                MASTER: "master_weights",
+                "mu": "state_dtype or mu_dtype",
+                "total": "sum_dtype",
+            }
             misfit(
                 options.get(name, "state_dtype"), f"the {name} of {path} is {found}, not {dtype}"
             )

@@ -30,6 +30,9 @@ class Squares(NamedTuple):
     plain: jax.Array
     shrunk: jax.Array
 
+    def are_finite(self) -> jax.Array:
+        return jnp.isfinite(self.shrunk)
+
     def norm(self) -> tuple[jax.Array, jax.Array]:
         """The norm times a factor that keeps it finite, and that factor."""
         overflowed = ~jnp.isfinite(self.plain)
@@ -75,7 +78,7 @@ def guard(
     conditions = [~jnp.asarray(flag, bool) for flag in guards.skips]
     unscaled = None
     if guards.needs_norm:
-        squares = sum_of_squares(plans, request)
+        squares = guards.squares or sum_of_squares(plans, request)
         norm, shrink = (x.astype(dtype) for x in squares.norm())
         factor = 1 / (shrink * scale)
         unscaled = squares.unscaled_norm(scale)

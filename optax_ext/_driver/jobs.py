@@ -11,7 +11,8 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from optax_ext._driver.body import GRAD
+from optax_ext._driver.body import GRAD, UPDATE_NORM, Change
+from optax_ext._driver.deferral import deferrable
 from optax_ext._driver.plan import Plan
 from optax_ext._driver.scalars import INDEX, StepScalars, scalar_dtype
 from optax_ext._frontend.row_grad import RowGrad, merged
@@ -20,6 +21,7 @@ from optax_ext.formats.bits import scramble
 from optax_ext.formats.storage import is_scale
 from optax_ext.formats.weight import PARAM, UPDATE
 from pallas_kernels import dispatch, sharding
+from pallas_kernels.backends.xla.ordering import true_after
 from pallas_kernels.dispatch import Request
 from pallas_kernels.places import split_like
 from pallas_kernels.scatter import scatter
@@ -42,6 +44,10 @@ class Job:
     """Whether only the rows that a sparse gradient names are worked on."""
     fusible: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether XLA should have it, unless a kernel saves more than the fusion would."""
+    broadcasts: Arrays = dataclasses.field(default_factory=dict)
+    """Arrays of the leaf's rank, which the body gets among its scalars."""
+    in_one_layer: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether only the step's `layer` is worked on. The gradient then holds that layer alone."""
 
     @property
     def runs_on(self) -> Placement:
@@ -56,7 +62,8 @@ class Job:
 
     def specs_of(self, names: Iterable[str]) -> PyTree:
         placement, shape = self.plan.placement, self.plan.shape
-        return {k: placement.blocks_spec(shape) if is_scale(k) else placement.spec for k in names}
+        specs = {k: placement.blocks_spec(shape) if is_scale(k) else placement.spec for k in names}
+        return specs | dict.fromkeys(specs.keys() & {UPDATE_NORM}, PartitionSpec())
 
     def specs(self) -> "Job":
         """How each of the arrays is split. Every device gets all ids of a `RowGrad`."""
@@ -66,13 +73,15 @@ class Job:
             leading = [None] * jnp.ndim(self.plan.grad.ids)
             grad = plan.grad._replace(rows=PartitionSpec(*leading, *self.plan.placement.spec[1:]))
         plan = dataclasses.replace(plan, grad=grad)
-        return dataclasses.replace(self, plan=plan, arrays=self.specs_of(self.arrays))
+        broadcasts = jax.tree.map(self.plan.placement.broadcast_spec, self.broadcasts)
+        arrays = self.specs_of(self.arrays)
+        return dataclasses.replace(self, plan=plan, arrays=arrays, broadcasts=broadcasts)
 
     def task(self, number: int, request: Request) -> tuple[Task, jax.Array | None]:
         """The task for this device's shard, and the ids of its rows if it covers only some."""
         shape = self.local_shape
         strides = self.runs_on.strides(shape) if self.noisy else None
-        arrays, grad, ids = self.arrays, self.plan.grad, None
+        arrays, broadcasts, grad, ids = self.arrays, self.broadcasts, self.plan.grad, None
         if isinstance(grad, RowGrad):
             ids, grad = merged(grad, shape[0], self.runs_on.shard_index(0) * shape[0])
             if not self.lazy or not shape[0]:
@@ -80,6 +89,7 @@ class Job:
                 ids = None
             else:
                 arrays = {name: x.at[ids].get(mode="clip") for name, x in arrays.items()}
+                broadcasts = {k: x.at[ids].get(mode="clip") for k, x in broadcasts.items()}
                 if strides is not None:
                     starts = ids.reshape(-1, *[1] * (grad.ndim - 1)) * wrap_int32(strides[0])
                     arrays[INDEX] = starts + strided_index(grad.shape, (0, *strides[1:]))
@@ -93,6 +103,9 @@ class Job:
             number=number,
             fusible=self.fusible or UPDATE in self.results or (ids is not None and bool(arrays)),
             source=self.plan.source,
+            broadcasts=broadcasts,
+            stacked=frozenset(arrays if self.in_one_layer else ()),
+            layers=shape[0] if self.in_one_layer else 1,
         )
         return task, ids
 
@@ -126,6 +139,18 @@ def _by_mesh(jobs: Sequence[Job]) -> list[dict[int, Job]]:
     return list(groups.values())
 
 
+def _update_norm(job: Job, task: Task, step: StepScalars, after: jax.Array | None) -> Arrays:
+    """If it is wanted, from a pass of its own that overwrites nothing."""
+    if UPDATE_NORM not in job.results:
+        return {}
+    if after is not None:  # It is true. XLA may store the squares, so leaves have to take turns.
+        step = step.times(after.astype(jnp.float32))
+    reading = dataclasses.replace(task, body=Change(job.body))  # type: ignore[arg-type]
+    squares = dispatch.run([reading], step.flat(), Request("xla"))[0][UPDATE_NORM]
+    total = lax.psum(squares.sum(), tuple(sorted(job.runs_on.splitting_axes(squares))))
+    return {UPDATE_NORM: step.unless_skipped(jnp.sqrt(total), jnp.zeros_like(total))}
+
+
 def _run_shards(jobs: dict[int, Job], step: StepScalars, request: Request) -> dict[int, Arrays]:
     if step.noise_key is not None:
         # The noise hashes key + index, so this makes each shard's indices global.
@@ -134,13 +159,23 @@ def _run_shards(jobs: dict[int, Job], step: StepScalars, request: Request) -> di
             noise_key=step.noise_key + sharding.origins(shards, len(step.noise_key))
         )
     tasks, ids = zip(*(job.task(number, request) for number, job in jobs.items()), strict=True)
+    norms = []
+    is_read = None
+    for job, task in zip(jobs.values(), tasks, strict=True):
+        norms.append(_update_norm(job, task, step, after=is_read))
+        is_read = true_after(norms[-1].values()) if norms[-1] else is_read
+    if (
+        is_read is not None
+    ):  # Unless it is certain that they are read first, XLA copies the weights.
+        step = step._replace(enabled=is_read if step.enabled is None else is_read & step.enabled)
     results = dispatch.run(list(tasks), step.flat(), request)
     return {
-        number: job.finished(result, own_ids, step, request)
-        for (number, job), result, own_ids in zip(jobs.items(), results, ids, strict=True)
+        number: job.finished(results[i], ids[i], step, request) | norms[i]
+        for i, (number, job) in enumerate(jobs.items())
     }
 
 
+@deferrable
 def run(jobs: Sequence[Job], step: StepScalars, request: Request) -> list[Arrays]:
     """Each job's results."""
     plans = [job.plan for job in jobs]
@@ -175,6 +210,7 @@ def _total_of_shards(jobs: list[Job], request: Request) -> Arrays:
     return add([lax.psum(dispatch.total(tasks, request), axes) for axes, tasks in by_axes.items()])
 
 
+@deferrable
 def total(jobs: Sequence[Job], request: Request) -> Arrays:
     """The sum of each result over all elements of one or more jobs."""
     local = functools.partial(_total_of_shards, request=request)

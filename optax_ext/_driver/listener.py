@@ -27,6 +27,9 @@ class Move(NamedTuple):
     update: Leaf
     new_param: Leaf
     """None unless the transformation wrote the parameter itself, or left it alone."""
+    grad_norm: jax.Array | None = None
+    """That of the window's mean, where metrics for each leaf are wanted."""
+    update_norm: jax.Array | None = None
 
 
 class Work(NamedTuple):
@@ -79,6 +82,8 @@ class Listener:
 
     measures: bool = False
     """Whether metrics are wanted."""
+    per_leaf: bool = False
+    """Whether they are wanted for each leaf too."""
     rehearses: bool = False
     """Whether stand-ins for the updates will do."""
 

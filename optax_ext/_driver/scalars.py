@@ -29,6 +29,7 @@ class StepScalars(NamedTuple):
     grad_shrink: jax.Array | None = None
     grad_factor: jax.Array | None = None
     noise_key: jax.Array | None = None
+    layer: jax.Array | None = None
 
     def flat(self) -> Scalars:
         """As the backends take them."""
@@ -52,6 +53,9 @@ class StepScalars(NamedTuple):
         if all(factor is None for factor in factors):
             return self
         return self.times(jnp.asarray([1 if x is None else x for x in factors], dtype))
+
+    def of_jobs(self, numbers: Sequence[int]) -> "StepScalars":
+        return jax.tree.map(lambda x: x[np.array(numbers, int)] if jnp.ndim(x) else x, self)
 
     def prepared(self, grad: jax.Array) -> jax.Array:
         """The gradient, unscaled and clipped."""

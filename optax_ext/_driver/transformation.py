@@ -6,7 +6,7 @@ from optax_ext._driver.eager import compiled, is_traced
 from optax_ext._driver.fresh import near
 from optax_ext._driver.listener import NOBODY, Part, current
 from optax_ext._frontend.checks import Number
-from optax_ext._frontend.options import Extra
+from optax_ext._frontend.options import Extra, check_weight
 from optax_ext._frontend.trees import PyTree
 from pallas_kernels import places
 
@@ -16,6 +16,8 @@ class Transformation:
 
     needs_jit: bool = False
     """Whether it traces anew on each call, so that a call outside `jit` has to be compiled."""
+    has_guards: bool = False
+    """Whether it unscales and skips by itself, and counts the skips in its state."""
 
     @property
     def aims_at_weights(self) -> bool:
@@ -43,6 +45,7 @@ class Transformation:
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PyTree]:
+        check_weight(state, extra)
         args = *places.in_device_memory((updates, state, params)), extra
         is_eager = self.needs_jit and current.get() is NOBODY and not is_traced(args)
         new = compiled(self.drive, *args) if is_eager else self.drive(*args)
@@ -58,3 +61,7 @@ class OwnTransformation(optax.GradientTransformationExtraArgs):
     """One of ours, with nothing around it. A copy with another `update` has no owner."""
 
     owner: Transformation | None = None
+
+
+def owner_of(tx: optax.GradientTransformation) -> Transformation | None:
+    return tx.owner if isinstance(tx, OwnTransformation) else None

@@ -64,6 +64,30 @@ def positive(name: str, value: object) -> Number:
     return _such_that(name, value, lambda x: x > 0, "must be above 0. Pass None to go without.")
 
 
+def within(name: str, value: object, low: float, high: float) -> Number:
+    demand = f"is out of range. Pass a value from {low:.2g} to {high:.2g}."
+    return _such_that(name, value, lambda x: low <= x <= high, demand)
+
+
+def batch_weight(value: object) -> Number:
+    return non_negative("batch_weight", single(value), "Pass a count, such as that of the tokens.")
+
+
+def factors(name: str, value: np.ndarray | jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """Factors on the elements of an array of this shape, with as many axes as it has."""
+    sides = zip(value.shape[::-1], shape[::-1], strict=False)
+    if value.ndim > len(shape) or any(own not in (1, side) for own, side in sides):
+        example = (shape[0], *[1] * (len(shape) - 1)) if shape else ()
+        raise ValueError(
+            f"{name} has shape {value.shape}, which does not broadcast to the parameter's shape "
+            f"{shape}. For one value in each stacked layer, reshape it to {example}."
+        )
+    if not isinstance(value, jax.core.Tracer) and value.size:
+        for extreme in (np.min(np.asarray(value)), np.max(np.asarray(value))):
+            non_negative(name, extreme)
+    return jnp.expand_dims(value.real, range(len(shape) - value.ndim))
+
+
 def count(name: str, value: object) -> Number:
     demand = "counts calls. Pass a whole number of at least 1."
     return _such_that(name, value, lambda x: x >= 1 and x % 1 == 0, demand)

@@ -12,7 +12,7 @@ import optax
 
 Factory = TypeVar("Factory", bound=Callable[..., object])
 
-_TREE_OPTIONS = {"mask", "weight_decay_mask", "lr_scale"}
+_TREE_OPTIONS = {"mask", "weight_decay_mask", "lr_scale", "state_dtype"}
 
 
 def being_mapped() -> tuple[optax.TransformInitFn, Any] | None:

@@ -8,14 +8,22 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+import optax
 
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
+from optax_ext._frontend.optax_internals import as_given
+from optax_ext._frontend.trees import PyTree, Tree
 from optax_ext.formats.storage import Storage
 from optax_ext.rules.base import Rule
 from pallas_kernels.dispatch import Request
 
 STEP_ARGUMENTS = ("grad_scale", "skip_update", "found_inf")
+WINDOW_ARGUMENTS = ("batch_weight", "close_window")
+SQUARES = "optax_ext_squares"
+"""The extra argument in which `dynamic_loss_scale` hands on what it has read of the gradients."""
+BY_LEAF = "by_leaf"
+"""The `state_dtype` of a storage that stands for several."""
 
 
 Arguments = Mapping[str, Any]
@@ -26,7 +34,15 @@ Extra = Mapping[str, object]
 
 def handed_on(extra: Extra) -> Extra:
     """What a wrapper passes on, once it has acted on the step's own arguments."""
-    return {name: x for name, x in extra.items() if name not in STEP_ARGUMENTS}
+    return {name: x for name, x in extra.items() if name not in (*STEP_ARGUMENTS, SQUARES)}
+
+
+def check_weight(state: PyTree, extra: Extra) -> None:
+    """Checks `batch_weight` while it is still a number, before a call outside `jit` is compiled."""
+    if extra.get("batch_weight") is not None and optax.tree.get_all_with_path(
+        state, "total_weight"
+    ):
+        checks.batch_weight(extra["batch_weight"])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,15 +71,19 @@ class Guards:
     grad_scale: Number | None = None
     skips: tuple[Number, ...] = ()
     """The step is skipped if any of these is true."""
+    squares: Any = None
+    """The `Squares` of the gradients, if they are known already."""
 
     @property
     def needs_norm(self) -> bool:
-        return self.skip_nonfinite or self.clip_norm is not None or self.skip_above is not None
+        given = (self.clip_norm, self.skip_above, self.squares)
+        return self.skip_nonfinite or any(x is not None for x in given)
 
     def for_call(self, extra: Extra) -> "Guards":
         """These guards, with the extra arguments of one call of `update`."""
-        for name in extra.keys() - {*STEP_ARGUMENTS, "shardings"}:
-            for meant in difflib.get_close_matches(name, [*STEP_ARGUMENTS, "shardings"], 1, 0.82):
+        known = (*STEP_ARGUMENTS, *WINDOW_ARGUMENTS, "shardings")
+        for name in extra.keys() - set(known):
+            for meant in difflib.get_close_matches(name, known, 1, 0.82):
                 warnings.warn(f"optax_ext ignores {name}=. Did you mean {meant}=?", stacklevel=3)
         given = {k: checks.single(extra[k]) for k in STEP_ARGUMENTS if extra.get(k) is not None}
         scale = given.pop("grad_scale", None)
@@ -71,6 +91,7 @@ class Guards:
             self,
             grad_scale=None if scale is None else checks.positive("grad_scale", scale),
             skips=tuple(checks.scalar(name, flag) for name, flag in given.items()),
+            squares=extra.get(SQUARES),
         )
 
 
@@ -81,6 +102,8 @@ class Settings(NamedTuple):
     guards: Guards
     request: Request
     seed: np.uint32 | jax.Array
+    state_dtypes: PyTree
+    """The option as it was given, which matters if it differs by leaf."""
 
     @classmethod
     def of(cls, arguments: Arguments) -> "Settings":
@@ -90,7 +113,23 @@ class Settings(NamedTuple):
             **{name: checks.positive(name, limit) for name, limit in limits.items()},  # type: ignore[arg-type]
         )
         request = _checked_request(arguments["backend"], arguments["interpret"])
-        return cls(_checked_storage(arguments), guards, request, checks.seed(arguments["seed"]))
+        return cls(
+            storage=_checked_storage(arguments),
+            guards=guards,
+            request=request,
+            seed=checks.seed(arguments["seed"]),
+            state_dtypes=arguments["state_dtype"],
+        )
+
+    def storages(self, tree: Tree, params: PyTree) -> list[Storage]:
+        """Each leaf's own."""
+        if self.storage.state_dtype != BY_LEAF or not tree.leaves:
+            return [self.storage] * len(tree.leaves)
+        dtypes = tree.option("state_dtype", self.state_dtypes, params)
+        return [
+            _with_state_dtype(self.storage, f"state_dtype at {path}", dtype)
+            for path, dtype in zip(tree.paths, dtypes, strict=True)
+        ]
 
 
 def _checked_request(backend: str, interpret: bool) -> Request:
@@ -108,17 +147,26 @@ def _checked_storage(arguments: Arguments) -> Storage:
     rounding = checks.one_of("rounding", arguments["rounding"], ("stochastic", "nearest"))
     storage = Storage(
         master_weights=dtype("master_weights", "float32", "int16", "int8"),
-        state_dtype=dtype("state_dtype", "float32", "bfloat16", "int8"),
+        state_dtype=BY_LEAF,
         stochastic=rounding == "stochastic",
         slot_dtypes=(("mu", dtype("mu_dtype", *floats)),),
     )
-    if storage.state_dtype == "int8" and not storage.stochastic:
+    given = as_given(arguments["state_dtype"])
+    is_function = callable(given) and not isinstance(given, type)
+    if is_function or not (given is None or jax.tree_util.all_leaves([given])):
+        return storage
+    return _with_state_dtype(storage, "state_dtype", given)
+
+
+def _with_state_dtype(storage: Storage, option: str, given: object) -> Storage:
+    name = checks.dtype_name(option, given, "float32", "bfloat16", "int8")
+    if name == "int8" and not storage.stochastic:
         warnings.warn(
             'state_dtype="int8" does not train well with rounding="nearest", which loses the '
             'small changes of the moments. Use rounding="stochastic".',
-            stacklevel=5,
+            stacklevel=6,
         )
-    return storage
+    return dataclasses.replace(storage, state_dtype=name)
 
 
 def checked_hyperparameters(rule: Rule, given: Arguments) -> dict[str, Number]:

@@ -13,17 +13,19 @@ from optax_ext._driver.fresh import fresh_tags
 from optax_ext._driver.jobs import Job
 from optax_ext._driver.listener import sharing_traces
 from optax_ext._driver.plan import Plan, needs_params, plan_leaves
+from optax_ext._driver.scalars import scalar_dtype
 from optax_ext._driver.transformation import Transformation
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Arguments, Extra, Options, Settings, checked_hyperparameters
 from optax_ext._frontend.trees import PyTree, Tree
 from optax_ext._optimizer.advance import Counters, advance
-from optax_ext._optimizer.descent import Descent
-from optax_ext._optimizer.maths import RuleMaths
-from optax_ext._optimizer.state import LeafState, Unpacked, check_kind, fresh, pack, unpack
-from optax_ext._step.parts import has_master_field
+from optax_ext._optimizer.descent import Descent, Rates
+from optax_ext._optimizer.maths import LR_SCALE, RuleMaths
+from optax_ext._optimizer.state import Fields, LeafState, Unpacked, check_kind, fresh, pack, unpack
+from optax_ext._step.parts import has_master_field, has_scales_field
 from optax_ext.formats.floats import is_half
+from optax_ext.formats.storage import Storage
 from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import Rule, State
 from pallas_kernels.task import Arrays
@@ -37,6 +39,8 @@ class Optimizer(Transformation):
     """Without it, the updates are the rule's bare direction."""
     settings: Settings
 
+    has_guards = True
+
     @property
     def aims_at_weights(self) -> bool:
         return self.descent is not None
@@ -49,11 +53,16 @@ class Optimizer(Transformation):
 
     def fresh_state(self, params: PyTree) -> State:
         tree = Tree.of(params)
+        storages = self.settings.storages(tree, params)
         with sharing_traces():
-            state = fresh(self.options, tree)
+            state = fresh(self.options, tree, storages)
         stored = [leaf.stored for leaf in state.leaves]
-        has_master = has_master_field(self, self.options.storage, params, stored)
-        return pack(self.options, tree, state, fresh_tags(self.options.tags), has_master=has_master)
+        fields = Fields(
+            tags=fresh_tags(self.options.tags),
+            has_master=has_master_field(self, self.options.storage, params, stored),
+            has_scales=has_scales_field(self, params, [self.options.storage, *storages]),
+        )
+        return pack(self.options, tree, state, fields)
 
     def drive(
         self, grads: PyTree, state: State, params: PyTree, extra: Extra
@@ -71,7 +80,7 @@ class Optimizer(Transformation):
         plans = [plan for plan in driver.plans if plan.grad is not None]
         positions = [plan.position for plan in plans]
         model = grads if params is None else params
-        rates = self.descent and self.descent.at(state.count, tree, model, positions)
+        rates = self.descent.at(state.count, tree, model, positions) if self.descent else None
         facts = {
             "rates": (rates.rate,) if rates else (),
             "lazy": tree.paths if options.lazy else (),
@@ -80,7 +89,11 @@ class Optimizer(Transformation):
             return driver.rehearse(plans, **facts), state
 
         old = unpack(options, tree, state)
-        jobs = [self._job(driver, plan, old.leaves[plan.position].stored) for plan in plans]
+        storages = self.settings.storages(tree, model)
+        jobs = [
+            self._job(driver, plan, old.leaves[i].stored, storages[i], rates)
+            for i, plan in zip(positions, plans, strict=True)
+        ]
         counters = Counters(old.clock, [old.leaves[i].clock for i in positions], old.skipped)
         with sharing_traces():
             results, counters, scalars, norm = advance(
@@ -105,15 +118,17 @@ class Optimizer(Transformation):
         by_position = dict(zip(positions, results, strict=True))
         updates = driver.report(by_position, work=work, norm=norm, **facts)
         new = Unpacked(counters.shared, counters.skipped, states)
-        return updates, pack(options, tree, new, state.tags, has_master=state.master is not None)
+        return updates, pack(options, tree, new, Fields.of(state))
 
-    def _job(self, driver: Driver, plan: Plan, stored: Arrays) -> Job:
+    def _job(
+        self, driver: Driver, plan: Plan, stored: Arrays, storage: Storage, rates: Rates | None
+    ) -> Job:
         rule = self.options.rule
         path = driver.leaves.tree.paths[plan.position]
         dtype = (
             plan.dtype if driver.leaves.has_params else self._dtype_from_state(plan, stored, path)
         )
-        formats = self.options.storage.formats(rule, plan.shape, dtype, path)
+        formats = storage.formats(rule, plan.shape, dtype, path)
         check_leaf(formats, plan.shape, stored, path)
         maths = RuleMaths(
             rule,
@@ -122,7 +137,10 @@ class Optimizer(Transformation):
         )
         slots = [name for name in stored if name != MASTER]
         job = driver.job(plan, maths, formats, stored, written=slots)
-        return dataclasses.replace(job, lazy=self.options.lazy)
+        broadcasts = {}
+        if rates and plan.position in rates.lr_arrays:
+            broadcasts[LR_SCALE] = rates.lr_arrays[plan.position].astype(scalar_dtype([dtype]))
+        return dataclasses.replace(job, lazy=self.options.lazy, broadcasts=broadcasts)
 
     def _dtype_from_state(self, plan: Plan, stored: Arrays, path: str) -> np.dtype:
         """The dtype of a parameter that the caller did not pass, where a step can do without it."""

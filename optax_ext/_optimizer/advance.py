@@ -1,12 +1,12 @@
 """One step of a rule, compiled as a whole: scalars first, then one pass over each leaf."""
 
-import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optax_ext._driver.deferral import jit_unless_deferring
 from optax_ext._driver.guards import guard
 from optax_ext._driver.jobs import Job, run
 from optax_ext._driver.scalars import StepScalars, next_count, scalar_dtype, step_key
@@ -57,7 +57,7 @@ def _descent_scalars(rates: Rates, dtype: np.dtype) -> Scalars:
     return scalars
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@jit_unless_deferring(static_argnums=(0, 1))
 def advance(
     options: Options,
     request: Request,
@@ -66,7 +66,7 @@ def advance(
     hyper: dict[str, Number],
     rates: Rates | None,
     guards: Guards,
-    seed: jax.Array,
+    seed: np.uint32 | jax.Array,
 ) -> tuple[list[Arrays], Counters, StepScalars, jax.Array | None]:
     """Each job's results, the new counters, the scalars that were used, and the norm if needed."""
     formats = [job.body.formats for job in jobs]  # type: ignore[attr-defined]

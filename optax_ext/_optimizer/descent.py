@@ -10,7 +10,7 @@ import numpy as np
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Arguments
-from optax_ext._frontend.trees import PyTree, Tree
+from optax_ext._frontend.trees import Leaf, PyTree, Tree
 
 Scheduled = Number | Callable[[jax.Array], object]
 PerLeaf = np.ndarray | list[Number] | None
@@ -23,6 +23,8 @@ class Rates(NamedTuple):
     decay: Number | None
     lr_scale: PerLeaf
     mask: PerLeaf
+    lr_arrays: dict[int, jax.Array]
+    """By the leaf's position, an `lr_scale` that is an array. Its scalar is then 1."""
 
 
 def _value_at(count: jax.Array, name: str, x: Scheduled) -> Number:
@@ -59,17 +61,27 @@ class Descent:
         return _value_at(count, "learning_rate", self.learning_rate)
 
     def at(self, count: jax.Array, tree: Tree, params: PyTree, positions: Sequence[int]) -> Rates:
-        def per_leaf(name: str, option: PyTree) -> PerLeaf:
-            if option is None:
-                return None
-            values = tree.option(name, option, params)
-            used = [checks.non_negative(f"{name} at {tree.paths[i]}", values[i]) for i in positions]
-            return used if any(isinstance(x, jax.Array) for x in used) else np.array(used, float)
+        def values_of(name: str, option: PyTree) -> dict[int, Leaf]:
+            values = None if option is None else tree.option(name, option, params)
+            return {} if values is None else {i: values[i] for i in positions}
 
+        def per_leaf(name: str, values: dict[int, Leaf]) -> PerLeaf:
+            used = [checks.non_negative(f"{name} at {tree.paths[i]}", x) for i, x in values.items()]
+            if any(isinstance(x, jax.Array) for x in used):
+                return used
+            return np.array(used, float) if used else None
+
+        scales = values_of("lr_scale", self.lr_scale)
+        arrays = {
+            i: checks.factors(f"lr_scale at {tree.paths[i]}", x, np.shape(tree.leaves[i]))
+            for i, x in scales.items()
+            if isinstance(x, np.ndarray | jax.Array) and x.ndim
+        }
         decay = self.weight_decay
         return Rates(
             rate=self.rate_at(count),
             decay=None if decay is None else _value_at(count, "weight_decay", decay),
-            lr_scale=per_leaf("lr_scale", self.lr_scale),
-            mask=per_leaf(self.mask_name, self.mask),
+            lr_scale=per_leaf("lr_scale", scales | dict.fromkeys(arrays, 1)),
+            mask=per_leaf(self.mask_name, values_of(self.mask_name, self.mask)),
+            lr_arrays=arrays,
         )

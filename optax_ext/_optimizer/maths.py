@@ -13,7 +13,7 @@ from optax_ext.formats.weight import PARAM, UPDATE
 from optax_ext.rules.base import Arithmetic, Rule
 from pallas_kernels.task import Arrays, Scalars, Tile
 
-RATE, DECAY, MASK = "rate", "decay", "mask"
+RATE, DECAY, MASK, LR_SCALE = "rate", "decay", "mask", "lr_scale"
 """Scalars beside the rule's own. A stage whose scalar is missing is left out."""
 
 
@@ -35,7 +35,8 @@ class RuleMaths:
         def product(a: jax.Array, b: jax.Array) -> jax.Array:
             return (a * b).sum(0, keepdims=True) if self.rule.couples_complex_parts else a * b
 
-        results = self._real(parts, step.own, tile, product)
+        scalars = {name: x[None] if x.ndim else x for name, x in step.own.items()}
+        results = self._real(parts, scalars, tile, product)
         return {k: x[0] if k in real else lax.complex(x[0], x[1]) for k, x in results.items()}
 
     def _real(
@@ -48,7 +49,10 @@ class RuleMaths:
         change, slots = self.rule.direction(grad, slots, scalars, Arithmetic(product, tile.divide))
         if DECAY in scalars and self.decoupled:
             change += self._decay(values[PARAM], scalars)
-        return slots | {UPDATE: -scalars[RATE] * change if RATE in scalars else change}
+        if RATE not in scalars:
+            return slots | {UPDATE: change}
+        rate = scalars[RATE] * scalars[LR_SCALE] if LR_SCALE in scalars else scalars[RATE]
+        return slots | {UPDATE: -rate * change}
 
     def _decay(self, weight: jax.Array, scalars: Scalars) -> jax.Array:
         # Decay would turn an infinite weight, such as the logarithm of zero, into NaN. That must

@@ -6,12 +6,12 @@ from typing import NamedTuple
 import jax
 
 from optax_ext._driver.fit import by_leaf, check_meaning, check_type, misfit
-from optax_ext._driver.fresh import as_array, fresh_leaf, zero
+from optax_ext._driver.fresh import as_array, fresh_leaf, with_fitting_axes, zero
 from optax_ext._driver.plan import is_trainable
 from optax_ext._driver.scalars import scalar_dtype
-from optax_ext._frontend.options import Options
-from optax_ext._frontend.trees import PyTree, Tree, is_variable
-from optax_ext.formats.storage import scale_name
+from optax_ext._frontend.options import BY_LEAF, Options
+from optax_ext._frontend.trees import PyTree, Tree
+from optax_ext.formats.storage import Storage, scale_name
 from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import State
 from pallas_kernels.task import Arrays, Scalars
@@ -37,7 +37,19 @@ class Unpacked(NamedTuple):
     leaves: list[LeafState]
 
 
-def fresh(options: Options, tree: Tree) -> Unpacked:
+class Fields(NamedTuple):
+    """What a state has beside its leaves' arrays."""
+
+    tags: PyTree
+    has_master: bool
+    has_scales: bool
+
+    @classmethod
+    def of(cls, state: State) -> "Fields":
+        return cls(state.tags, state.master is not None, state.scales is not None)
+
+
+def fresh(options: Options, tree: Tree, storages: Sequence[Storage]) -> Unpacked:
     params = {i: as_array(x) for i, x in enumerate(tree.leaves) if is_trainable(x)}
     dtype = scalar_dtype(param.dtype for param in params.values())
 
@@ -46,48 +58,29 @@ def fresh(options: Options, tree: Tree) -> Unpacked:
 
     leaves = [LeafState({}, None)] * len(tree.leaves)
     for i, param in params.items():
-        formats = options.storage.formats(options.rule, param.shape, param.dtype, tree.paths[i])
+        formats = storages[i].formats(options.rule, param.shape, param.dtype, tree.paths[i])
         leaves[i] = LeafState(
             fresh_leaf(formats, param), clock() if options.per_leaf_count else None
         )
     return Unpacked(Clock(zero(), {}) if options.per_leaf_count else clock(), zero(), leaves)
 
 
-def _with_fitting_axes(field: PyTree) -> PyTree:
-    """NNX shards state by its parameter's axis names, which arrays of other shapes must shed."""
-
-    def fit(variable: PyTree) -> None:
-        metadata, array = variable.get_metadata(), variable.get_value()
-        mesh = metadata.get("mesh") or jax.sharding.get_abstract_mesh()
-        for key in ("out_sharding", "optimizer_sharding"):
-            if array is not None and isinstance(names := metadata.get(key), tuple | jax.P):
-                fitting = (
-                    name if name in mesh.shape and size % mesh.shape[name] == 0 else None
-                    for name, size in zip(names[array.ndim - 1 :], array.shape[-1:], strict=False)
-                )
-                variable.set_metadata(key, (*names[: max(array.ndim - 1, 0)], *fitting))
-
-    for node in filter(is_variable, jax.tree.leaves(field, is_leaf=is_variable)):
-        fit(node)
-    return field
-
-
-def pack(options: Options, tree: Tree, state: Unpacked, tags: PyTree, *, has_master: bool) -> State:
+def pack(options: Options, tree: Tree, state: Unpacked, like: Fields) -> State:
     def stored(name: str) -> PyTree:
         return tree.build(leaf.stored.get(name) for leaf in state.leaves)
 
     def of_clocks(read: Callable[[Clock], jax.Array]) -> PyTree:
-        return _with_fitting_axes(tree.build(x.clock and read(x.clock) for x in state.leaves))
+        return with_fitting_axes(tree.build(x.clock and read(x.clock) for x in state.leaves))
 
     rule = options.rule
     tallies = state.clock.tallies
     slots = [slot.name for slot in rule.slots]
     fields = dict.fromkeys(rule.state_type._fields) | {slot: stored(slot) for slot in slots}
-    fields |= {"count": state.clock.count, "skipped": state.skipped, "tags": tags}
-    if has_master:
+    fields |= {"count": state.clock.count, "skipped": state.skipped, "tags": like.tags}
+    if like.has_master:
         fields[MASTER] = stored(MASTER)
-    if options.storage.state_dtype == "int8":
-        fields["scales"] = {slot: _with_fitting_axes(stored(scale_name(slot))) for slot in slots}
+    if like.has_scales:
+        fields["scales"] = {slot: with_fitting_axes(stored(scale_name(slot))) for slot in slots}
     if options.per_leaf_count:
         fields["leaf_count"] = of_clocks(lambda clock: clock.count)
         tallies = {k: of_clocks(lambda clock, k=k: clock.tallies[k]) for k in rule.tally_names}  # type: ignore[misc]
@@ -117,7 +110,8 @@ def check_kind(options: Options, state: State) -> None:
         absent = getattr(state, slot) is None
         if has_leaves and absent == getattr(rule, option):
             misfit(option, f"it has {'no' if absent else 'a'} {slot}")
-    if (state.scales is None) == (options.storage.state_dtype == "int8"):
+    state_dtype = options.storage.state_dtype
+    if state_dtype != BY_LEAF and (state.scales is None) == (state_dtype == "int8"):
         misfit("state_dtype", "it holds floats" if state.scales is None else "it holds int8 codes")
     if (state.leaf_count is None) == options.per_leaf_count and has_leaves:
         finding = "it has one count" if options.per_leaf_count else "each leaf has a count"

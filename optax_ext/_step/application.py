@@ -22,6 +22,7 @@ class _Recorder(Listener):
     writers: Container[int]
     """The numbers of the calls that may write parameters."""
     measures: bool = False
+    per_leaf: bool = False
     rehearses: bool = False
     calls: list[Call] = dataclasses.field(default_factory=list)
 
@@ -55,6 +56,7 @@ class Application:
     """By the leaf's path."""
     extra: Extra
     measures: bool = False
+    per_leaf: bool = False
 
     @functools.cached_property
     def tree(self) -> Tree:
@@ -67,7 +69,7 @@ class Application:
         return {name: x for name, x in self.extra.items() if takes_any or name in parameters}
 
     def recorder(self, writers: Container[int] = (), *, rehearses: bool = False) -> _Recorder:
-        return _Recorder(self.shardings, writers, self.measures, rehearses)
+        return _Recorder(self.shardings, writers, self.measures, self.per_leaf, rehearses)
 
     def update(self, *, writers: Container[int] = (), rehearses: bool = False) -> Outcome:
         params = None if self.params is None else self.tree.build(self.tree.leaves)

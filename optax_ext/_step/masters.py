@@ -39,13 +39,13 @@ class FreshEntries:
         graph = Graph(lambda weights: tx.init(tree.filled(weights)), weights)
         positions = {node: position for position, node in graph.inputs[0].items()}
         nodes = {k: node for k, node in Tree.of(graph.outputs).by_name.items() if node is not None}
-        self.like_parameter: dict[Name, Leaf] = {}
-        """The types of those that belong to a parameter, and have its shape."""
+        self.like_parameter: dict[Name, tuple[int, Leaf]] = {}
+        """For those that belong to a parameter and have its shape, its position and their type."""
         self.copies: dict[Name, int] = {}
         """For those that start as a copy of a parameter, its position."""
         for (name, node), owner in zip(nodes.items(), tree.owners(graph.outputs), strict=True):
             if owner is not None and node.aval.shape == np.shape(tree.leaves[owner]):
-                self.like_parameter[name] = node.aval
+                self.like_parameter[name] = owner, node.aval
             while node.operation in ("copy", "convert_element_type", "device_put"):
                 node = node.inputs[0]
             if node in positions:

@@ -7,48 +7,14 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._driver.driver import trained_plans
-from optax_ext._driver.guards import sum_of_squares
-from optax_ext._driver.listener import Call, listening
-from optax_ext._driver.plan import Leaves, plan_leaves
-from optax_ext._frontend.options import Guards
-from optax_ext._frontend.trees import Mismatch, PyTree
+from optax_ext._frontend.trees import PyTree, is_array
+from optax_ext._step import norms
 from optax_ext._step.application import Application, Outcome
-from optax_ext._step.parts import find, is_own, is_rule_state, is_window
-from optax_ext._step.rates import is_at_hand, rates_used
+from optax_ext._step.parts import find, is_own, is_rule_state, is_scaler, is_window
+from optax_ext._step.rates import rates_used
 from optax_ext._step.rehearsal import Rehearsal
 
 Metrics = dict[str, PyTree]
-
-
-def _gradients(application: Application) -> Leaves:
-    with listening(application.recorder()):
-        try:
-            return plan_leaves(application.grads, application.params, template=application.grads)
-        except Mismatch:  # tx has taken them, so they are meant to differ from the parameters.
-            return plan_leaves(application.grads, None, template=application.grads)
-
-
-def gradient_norm(
-    application: Application, rehearsal: Rehearsal, calls: Sequence[Call]
-) -> jax.Array:
-    """The unscaled norm of the gradients that `tx` reads. A norm that a call took is reused."""
-    leaves = _gradients(application)
-    plans = trained_plans(leaves, rehearsal.usage, rehearsal.request, normed=True)
-    left = {leaves.tree.paths[plan.position]: plan for plan in plans if plan.grad is not None}
-    norms = []
-    for call in filter(is_at_hand, calls):
-        moves = [move for move in call.moves if move.path in left]
-        is_unaltered = all(move.grad is leaves.grads[left[move.path].position] for move in moves)
-        if call.norm is not None and moves and (is_unaltered or call.is_window):
-            norms.append(call.norm)
-            for move in moves:
-                del left[move.path]
-    if left or not norms:
-        scale = Guards().for_call(application.extra).grad_scale
-        squares = sum_of_squares(list(left.values()), rehearsal.request)
-        norms.append(squares.unscaled_norm(1 if scale is None else scale))
-    return functools.reduce(jnp.hypot, norms)
 
 
 def _any(flags: Sequence[jax.Array]) -> jax.Array:
@@ -68,13 +34,15 @@ def has_skipped(old: PyTree, new: PyTree) -> jax.Array:
         flags.append(a.skipped != b.skipped)
     for a, b in _pairs(is_window, old, new):
         flags += [b.spoiled, a.skipped_windows != b.skipped_windows]
+    for a, b in _pairs(is_scaler, old, new):
+        flags.append(a.overflows != b.overflows)
     return _any(flags)
 
 
 def measure(application: Application, rehearsal: Rehearsal, outcome: Outcome) -> Metrics:
     old, new, calls = application.state, outcome.state, outcome.calls
     metrics: Metrics = {
-        "grad_norm": gradient_norm(application, rehearsal, calls),
+        "grad_norm": norms.gradient_norm(application, rehearsal, calls),
         "skipped": has_skipped(old, new),
     }
     if rates := rates_used(old, new, calls):
@@ -84,3 +52,19 @@ def measure(application: Application, rehearsal: Rehearsal, outcome: Outcome) ->
             [a.windows + a.skipped_windows != b.windows + b.skipped_windows for a, b in windows]
         )
     return metrics
+
+
+def measure_each_leaf(
+    application: Application, rehearsal: Rehearsal, outcome: Outcome
+) -> tuple[Metrics, Outcome]:
+    grad_norms = norms.gradient_norms(application, rehearsal, outcome.calls)
+    update_norms, leaves = norms.update_norms(application, outcome)
+    tree = application.tree
+    paths = tree.build(
+        path if is_array(x) else None for path, x in zip(tree.paths, tree.leaves, strict=True)
+    )
+    metrics = {
+        "grad_norms": jax.tree.map(lambda path: grad_norms.get(path, jnp.float32(0)), paths),
+        "update_norms": jax.tree.map(lambda path: update_norms.get(path, jnp.float32(0)), paths),
+    }
+    return metrics, outcome._replace(leaves=leaves)

@@ -7,6 +7,7 @@ import optax
 
 from optax_ext._driver.listener import NOBODY, Listener, Part, current, listening
 from optax_ext._frontend.optax_internals import being_mapped
+from optax_ext._frontend.options import BY_LEAF
 from optax_ext._frontend.trees import PyTree
 from optax_ext.formats.storage import Storage
 from optax_ext.formats.weight import MASTER
@@ -24,6 +25,8 @@ is_own = _having("master", "skipped", "tags")
 """The state of a rule or of `fuse`, both of which can keep masters."""
 is_rule_state = _having("master", "leaf_count")
 is_window = _having("spoiled", "skipped_windows")
+is_weighted = _having("spoiled", "total_weight")
+is_scaler = _having("loss_scale", "overflows")
 
 
 def find(kind: Kind, state: PyTree) -> list[State]:
@@ -52,17 +55,31 @@ def initialise(
     return state, [listener.by_state.get(id(own)) for own in find(kind, state)]
 
 
+def mapped_states(owner: object, params: PyTree) -> list[State] | None:
+    """If `optax.tree.map_params` calls `init` on its placeholder: the owner's real states."""
+    if jax.tree.leaves(params) or current.get() is not NOBODY or (mapped := being_mapped()) is None:
+        return None
+    init, state = mapped
+    states = find(is_own, state)
+    _, parts = initialise(is_own, init, params)
+    # optax.inject_hyperparams builds a new owner each time, and then any state will have to do.
+    mine = [x for x, part in zip(states, parts, strict=False) if part and part.owner is owner]
+    return mine or states
+
+
 def has_master_field(
     owner: object, storage: Storage, params: PyTree, stored: Sequence[Arrays]
 ) -> bool:
     """Whether a fresh state has a tree of masters, which it has if any leaf needs one."""
     if stored or not storage.master_weights:
         return any(MASTER in arrays for arrays in stored)
-    if current.get() is not NOBODY or (mapped := being_mapped()) is None:
+    if (states := mapped_states(owner, params)) is None:
         return type(params).__module__.startswith("optax")  # This is its placeholder.
-    init, state = mapped
-    states = find(is_own, state)
-    _, parts = initialise(is_own, init, params)
-    # optax.inject_hyperparams builds a new owner each time, and then any state will have to do.
-    mine = [x for x, part in zip(states, parts, strict=False) if part and part.owner is owner]
-    return any(state.master is not None for state in mine or states)
+    return any(state.master is not None for state in states)
+
+
+def has_scales_field(owner: object, params: PyTree, storages: Sequence[Storage]) -> bool:
+    """`storages` are the owner's own, and then each leaf's."""
+    if storages[0].state_dtype == BY_LEAF and (states := mapped_states(owner, params)):
+        return any(getattr(state, "scales", None) is not None for state in states)
+    return any(storage.state_dtype == "int8" for storage in storages)

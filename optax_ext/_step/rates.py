@@ -9,7 +9,7 @@ from optax_ext._driver.listener import Call
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.optax_internals import injected_rate
 from optax_ext._frontend.trees import PyTree, is_array
-from optax_ext._step.parts import is_own, is_window
+from optax_ext._step.parts import is_own, is_scaler, is_window
 from pallas_kernels.jax_internals import current_trace
 
 
@@ -30,7 +30,7 @@ def _reported(state: PyTree, calls: Sequence[Call]) -> Sequence[Number]:
 
 
 def _rates(old: PyTree, new: PyTree, calls: Sequence[Call]) -> Sequence[Number]:
-    if (is_own(old) or is_window(old)) and (rates := _reported(old, calls)):
+    if (is_own(old) or is_window(old) or is_scaler(old)) and (rates := _reported(old, calls)):
         return rates
     if is_array(rate := injected_rate(new)):
         return _rates(old.inner_state, new.inner_state, calls) or [rate]

@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_ext._driver.driver import Usage
 from optax_ext._driver.listener import Call
-from optax_ext._driver.transformation import OwnTransformation
+from optax_ext._driver.transformation import owner_of
 from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
 from optax_ext._step.application import Application
 from optax_ext._step.lost_steps import moved_halves, warn_of_lost_steps
@@ -81,7 +81,7 @@ class Rehearsal:
 
 
 def writers_of(application: Application) -> Container[int]:
-    tx = application.tx
-    if isinstance(tx, OwnTransformation) and tx.owner and tx.owner.aims_at_weights:
+    owner = owner_of(application.tx)
+    if owner and owner.aims_at_weights:
         return {0}
     return Rehearsal(application).writers

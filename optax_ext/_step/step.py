@@ -7,11 +7,12 @@ import numpy as np
 import optax
 
 from optax_ext._driver.eager import compiled, is_traced
-from optax_ext._frontend.options import Extra
+from optax_ext._frontend import checks
+from optax_ext._frontend.options import Extra, check_weight
 from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext._step.application import Application, shardings_by_path
 from optax_ext._step.masters import check_one_keeper
-from optax_ext._step.metrics import Metrics, measure
+from optax_ext._step.metrics import Metrics, measure, measure_each_leaf
 from optax_ext._step.rehearsal import Rehearsal, writers_of
 from pallas_kernels import places
 
@@ -44,6 +45,7 @@ def _visible_shardings(params: Tree, state: PyTree) -> PyTree:
 class _Step:
     tx: optax.GradientTransformation
     measures: bool
+    per_leaf: bool = False
 
     def traced(
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
@@ -58,11 +60,15 @@ class _Step:
             shardings=shardings_by_path(tree, shardings),
             extra=extra,
             measures=self.measures,
+            per_leaf=self.per_leaf,
         )
         if self.measures:
             rehearsal = Rehearsal(application)
             outcome = application.apply(rehearsal.writers)
             metrics = measure(application, rehearsal, outcome)
+            if self.per_leaf:
+                norms, outcome = measure_each_leaf(application, rehearsal, outcome)
+                metrics |= norms
         else:
             outcome = application.apply(writers_of(application))
             metrics = {}
@@ -85,6 +91,7 @@ class _Step:
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
     ) -> tuple[PyTree, PyTree, Metrics]:
         tree = Tree.of(params)
+        check_weight(state, extra)
         run = self.traced if is_traced(grads, state, params, extra) else self.eager
         new, state, metrics = run(grads, state, _arrays_only(tree, grads), shardings, extra)
         weights = (old if x is None else x for old, x in zip(tree.leaves, new, strict=True))
@@ -127,12 +134,17 @@ def step_with_metrics(
     params: PyTree,
     *,
     shardings: PyTree = None,
+    per_leaf: bool = False,
     **extra: object,
 ) -> tuple[PyTree, PyTree, Metrics]:
     """`step`, with a dict of scalars for a log as a third result.
 
     The norm costs nothing if the optimizer clips or guards, and one read of the gradients if not.
     Under `accumulate`, the metrics describe the window so far.
+
+    Args:
+        per_leaf: Add `grad_norms` and `update_norms`, which are trees of scalars like `params`. An
+            update's norm is that of the change in the master. Each takes another pass over memory.
 
     Returns:
         The new parameters, the new state, and a dict. Its `grad_norm` is the norm of all
@@ -141,4 +153,5 @@ def step_with_metrics(
         left out if it cannot be known. Under `accumulate`, `applied` says whether the window has
         just closed.
     """
-    return _Step(tx, measures=True)(grads, state, params, shardings, extra)
+    run = _Step(tx, measures=True, per_leaf=checks.flag("per_leaf", per_leaf))
+    return run(grads, state, params, shardings, extra)

@@ -91,6 +91,12 @@ class Storage:
         kind = self.master_weights
         return {"master_weights": kind} if kind and kind != "float32" else {}
 
+    def narrow_dtype(self, shape: tuple[int, ...]) -> str | None:
+        """`state_dtype`, for a leaf of this shape. Codes would gain too little on a small one."""
+        # The size matters only to codes, and may be symbolic under jax.export.
+        is_small = self.state_dtype == "int8" and math.prod(shape) < _FEWEST_FOR_CODES
+        return None if is_small else self.state_dtype
+
     def weight_formats(self, dtype: np.dtype, path: str) -> Formats:
         """The formats of a leaf that has no slots."""
         if dtype == jnp.float16 and self.tags:
@@ -109,8 +115,7 @@ class Storage:
                     f'stays {dtype}. Pass {slot}_dtype="complex64" for complex leaves.',
                     stacklevel=2,
                 )
-        # The size matters only to codes, and may be symbolic under jax.export.
-        coded = self.state_dtype == "int8" and math.prod(shape) >= _FEWEST_FOR_CODES
+        coded = self.narrow_dtype(shape) == "int8"
         return _formats(self, rule, self.weight_formats(dtype, path).weight, coded)
 
 

@@ -45,6 +45,11 @@ class WeightFormat:
         weight = param.astype(widened(param.dtype))
         return self.master.decode(weight, stored) if self.master and stored is not None else weight
 
+    def as_stored(self, param: jax.Array, stored: MaybeArray) -> jax.Array:
+        """`read`, for a parameter that was just computed, and whose rounding XLA could drop."""
+        weight = round_to(param.astype(widened(param.dtype)), self.dtype)
+        return self.read(weight, stored)
+
     def _rounded(self, exact: jax.Array, noise: Noise) -> tuple[jax.Array, Arrays]:
         """The new weight, still in the working dtype, and its master if it has one."""
         if self.master:

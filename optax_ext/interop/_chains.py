@@ -10,9 +10,8 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_variable, unwrapped
-from optax_ext._step.parts import find, is_own, is_window
+from optax_ext._step.parts import find, is_own, is_scaler, is_weighted, is_window
 from optax_ext.interop._history import Run, check_shape
-from optax_ext.wrappers.accumulate import AccumulateState
 from optax_ext.wrappers.fuse import FuseState
 from pallas_kernels.places import placed_like
 
@@ -80,11 +79,11 @@ def map_entries(
     """Calls `function(label, entry)` on each optimizer, schedule and other array of a state."""
 
     def is_whole(node: PyTree) -> bool:
-        return any(kind(node) for kind in (is_own, is_window, is_optax, is_clock))
+        return any(kind(node) for kind in (is_own, is_window, is_scaler, is_optax, is_clock))
 
     def visit(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
         label = start.below(path, () if is_whole(node) else per_leaf)
-        if isinstance(node, AccumulateState | FuseState):
+        if is_window(node) or is_scaler(node) or isinstance(node, FuseState):
             fields = {"inner_state": map_entries(function, node.inner_state, per_leaf, label)}
             for name in set(node._fields) - {"inner_state", "master", "tags"}:
                 inside = label._replace(field=(*label.field, f".{name}"), is_of_wrapper=True)
@@ -127,11 +126,21 @@ def _regroup(offered: Entries, wanted: Entries) -> None:
             offered[new[0]] = offered.pop(old[0])
 
 
+def _check_same_weighting(source: PyTree, target: PyTree) -> None:
+    for old, new in zip(find(is_window, source), find(is_window, target), strict=False):
+        if is_weighted(old) != is_weighted(new) and unwrapped(old.micro_step):
+            raise ValueError(
+                "The old state holds an unfinished window, whose sum would change its meaning. "
+                "Finish the window before you change weighted=."
+            )
+
+
 def carry_over(
     source: PyTree, target: PyTree, run: Run, params: PyTree = None, *, same_leaves: bool = True
 ) -> PyTree:
     """`target`, with what `source` holds beside the run. With no source, schedules move."""
     steps = max((x.steps for x in run.values()), default=0)
+    _check_same_weighting(source, target)
     per_leaf = _fields_per_leaf(target, params)
     offered = entries(source, per_leaf)
     _regroup(offered, entries(target, per_leaf))
@@ -142,7 +151,8 @@ def carry_over(
 
     def copied(label: Label, x: Leaf, like: Leaf) -> jax.Array:
         check_shape(f"The entry {label}", jnp.shape(x), jnp.shape(like), _BUILD_ALIKE)
-        return placed_like(jnp.array(x, jax.typeof(like).dtype if casts else None), like)
+        dtype = jax.typeof(like).dtype if casts or label.is_of_wrapper else None
+        return placed_like(jnp.array(x, dtype), like)
 
     def take(label: Label, node: PyTree) -> PyTree:
         if offered[label] and not is_own(node):

@@ -10,6 +10,7 @@ from optax_ext.interop._chains import carry_over, entries, is_optax, warn_of_los
 from optax_ext.interop._history import History, Run, check_same_entries
 from optax_ext.interop._optax import check_not_adamax, read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
+from optax_ext.wrappers.fuse.state import with_codes_like, without_codes
 from pallas_kernels.places import in_device_memory
 
 
@@ -22,9 +23,10 @@ def _continued(
     is_foreign: bool = False,
     same_leaves: bool = True,
 ) -> PyTree:
-    state = in_device_memory(state)
+    state = without_codes(in_device_memory(state))
+    blank = without_codes(fresh.state)
     # An Optax optimizer that both chains have is copied, whatever else trains its leaves.
-    shared, weights = entries(state).keys() & entries(fresh.state).keys(), float_leaves(params)
+    shared, weights = entries(state).keys() & entries(blank).keys(), float_leaves(params)
     theirs, by_text = read_optax(state, shared), {str(name): name for name in weights}
     # A flat dict with keys such as "dense/kernel" stands for the nested one.
     theirs = {k if k in weights else by_text.get(str(k), k): x for k, x in theirs.items()}
@@ -33,14 +35,15 @@ def _continued(
         check_not_adamax({k: theirs[k] for k in taken}, hyper, refuses=is_foreign)
 
     run = theirs | own
-    wanted = [*fresh.optimizers, *(read_optax(fresh.state, shared).keys() & weights)]
+    wanted = [*fresh.optimizers, *(read_optax(blank, shared).keys() & weights)]
     if same_leaves or (run and run.keys().isdisjoint(weights)):
         check_same_entries("The run", run, wanted, "Pass the parameters that it trained.")
     warn_of_lost(run.keys() - wanted)
     run = {name: run[name] for name in wanted if name in run}
-    target = write_optax(fresh.filled(run), run, params, shared)
+    target = write_optax(without_codes(fresh.filled(run)), run, params, shared)
     target = carry_over(state, target, run, params, same_leaves=same_leaves)
-    return with_masters(target, params, read_masters(state, params))
+    target = with_masters(target, params, read_masters(state, params))
+    return with_codes_like(target, fresh.state)
 
 
 def _with_maximum(history: History, slots: list[str], *, like_optax: bool) -> History:

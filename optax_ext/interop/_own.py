@@ -1,29 +1,21 @@
 """Reads a run out of this library's states and writes one in, wherever they lie in a chain."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._driver import jobs
+from optax_ext._driver import recode
 from optax_ext._driver.fit import check_leaf
 from optax_ext._driver.listener import Part
-from optax_ext._driver.plan import Plan
-from optax_ext._driver.scalars import StepScalars
 from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves, unwrapped
 from optax_ext._optimizer import Optimizer
-from optax_ext._optimizer.state import Clock, LeafState, Unpacked, check_kind, pack, unpack
+from optax_ext._optimizer.state import Clock, Fields, LeafState, Unpacked, check_kind, pack, unpack
 from optax_ext._step.parts import find, initialise, is_rule_state, replace
-from optax_ext.formats.floats import widened
-from optax_ext.formats.storage import Formats
+from optax_ext.formats.storage import Storage
 from optax_ext.formats.weight import MASTER
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
 from optax_ext.rules.base import State
-from pallas_kernels.dispatch import Request
 from pallas_kernels.places import in_device_memory, placed_like
-from pallas_kernels.sharding import Placement
-from pallas_kernels.task import Arrays, Scalars, Tile
 
 
 class Fresh:
@@ -56,29 +48,15 @@ class Fresh:
         return replace(is_rule_state, lambda own: states.get(id(own), own), self.state)
 
 
-@functools.partial(jax.jit, static_argnums=0, static_argnames="encodes")
-def _recode(formats: Formats, arrays: Arrays, *, encodes: bool) -> Arrays:
-    """From stored slots to plain floats, or back, on each device's shard."""
-    slots = [slot.name for slot, _ in formats.slots]
-    like = arrays[slots[0]]
-
-    def body(arrays: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
-        if not encodes:
-            return formats.decode(arrays, tile)
-        wide = {name: x.astype(widened(formats.weight.dtype)) for name, x in arrays.items()}
-        return formats.encode(wide, None, tile, {})
-
-    dtype = formats.weight.dtype
-    plan = Plan(
-        position=0, shape=like.shape, dtype=dtype, update_dtype=dtype, placement=Placement.of(like)
-    )
-    results = tuple(formats.layout(like.shape).keys() - {MASTER} if encodes else slots)
-    return jobs.run([jobs.Job(plan, arrays, body, results)], StepScalars({}), Request("xla"))[0]
+def _storages(part: Part) -> dict[Name, Storage]:
+    tree = Tree.of(part.params)
+    return dict(zip(tree.names, part.owner.settings.storages(tree, part.params), strict=True))
 
 
 def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
     options, rule, tree = optimizer.options, optimizer.options.rule, Tree.of(part.params)
     new, mine = unpack(options, tree, part.state), {k: run[k] for k in tree.names if k in run}
+    storages = _storages(part)
     if not mine:
         return part.state
     if rule.corrects_bias and not options.per_leaf_count:
@@ -96,16 +74,16 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
             return fresh
         history, param, slots = mine[name], jnp.asarray(param), [slot.name for slot in rule.slots]
         check_continues(name, history, param, slots, like_optax=rule.couples_complex_parts)
-        formats = options.storage.formats(rule, param.shape, param.dtype, str(name))
+        formats = storages[name].formats(rule, param.shape, param.dtype, str(name))
         homes = in_device_memory(fresh.stored)
         moments = {slot: placed_like(x, homes[slot]) for slot, x in history.moments.items()}
         own = fresh.clock and clock(history, history.updates, fresh.clock)
-        return LeafState(fresh.stored | _recode(formats, moments, encodes=True), own)
+        return LeafState(fresh.stored | recode.encoded(formats, moments), own)
 
     latest = max(mine.values(), key=lambda history: (history.steps, history.updates))
     leaves = list(map(leaf, tree.names, tree.leaves, new.leaves))
     new = Unpacked(clock(latest, latest.steps, new.clock), jnp.int32(latest.skipped), leaves)
-    state = pack(options, tree, new, part.state.tags, has_master=part.state.master is not None)
+    state = pack(options, tree, new, Fields.of(part.state))
     return jax.tree.map(placed_like, state, part.state)
 
 
@@ -126,6 +104,7 @@ def read(
         check_kind(options, own)
         tree = Tree.of(getattr(own, options.rule.slots[0].name))
         old = unpack(options, tree, own)
+        storages = _storages(part)
         weights = float_leaves(part.params)
         for name, (stored, clock) in zip(tree.names, old.leaves, strict=True):
             if not stored:
@@ -134,11 +113,11 @@ def read(
                 run[name] = History({}, 0, int(old.clock.count))
                 continue
             param, clock = jax.typeof(weights[name]), clock or old.clock
-            formats = options.storage.formats(options.rule, param.shape, param.dtype, str(name))
+            formats = storages[name].formats(options.rule, param.shape, param.dtype, str(name))
             check_leaf(formats, param.shape, stored, str(name))
             slots = {slot: x for slot, x in stored.items() if slot != MASTER}
             run[name] = History(
-                moments=_recode(formats, slots, encodes=False),
+                moments=recode.decoded(formats, slots),
                 updates=int(clock.count),
                 steps=int(old.clock.count),
                 skipped=int(old.skipped),

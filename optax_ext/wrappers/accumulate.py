@@ -1,72 +1,93 @@
 """`accumulate`: one step of a transformation for the mean of several gradients."""
 
 import dataclasses
-import functools
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
+from optax_ext._driver.body import GRAD_NORM
 from optax_ext._driver.driver import Driver
-from optax_ext._driver.fit import by_leaf, check_leaf, check_type
+from optax_ext._driver.fit import by_leaf, check_leaf, check_type, misfit
 from optax_ext._driver.fresh import as_array, fresh_leaf, zero
-from optax_ext._driver.listener import current, sharing_traces
-from optax_ext._driver.plan import Leaves, is_trainable, plan_leaves
-from optax_ext._driver.scalars import next_count
+from optax_ext._driver.listener import sharing_traces
+from optax_ext._driver.plan import Leaves, is_trainable, plan_leaves, values_of
 from optax_ext._driver.transformation import Transformation
 from optax_ext._frontend import checks
-from optax_ext._frontend.options import Extra, Guards, handed_on
-from optax_ext._frontend.trees import PyTree, Tree
+from optax_ext._frontend.options import WINDOW_ARGUMENTS, Extra, Guards, handed_on
+from optax_ext._frontend.row_grad import RowGrad
+from optax_ext._frontend.trees import PyTree, Tree, is_inexact
 from optax_ext._step.application import Application
-from optax_ext._step.metrics import has_skipped
-from optax_ext._step.parts import is_own, replace
+from optax_ext._step.parts import find, is_weighted, is_window
 from optax_ext._step.rehearsal import Rehearsal
-from optax_ext.formats.weight import PARAM, UPDATE
+from optax_ext.formats.floats import widened
 from optax_ext.wrappers import sums
-from optax_ext.wrappers.inner import shardings_of, visible_params, warn_of_frozen, with_zeros
+from optax_ext.wrappers.gate import Ending, Gate
+from optax_ext.wrappers.inner import application_within, visible_params, warn_of_frozen, with_zeros
 from optax_ext.wrappers.sums import TOTAL
-from optax_ext.wrappers.window import Window
+from optax_ext.wrappers.window import AccumulateState, State, WeightedAccumulateState, Window
+from pallas_kernels.task import Arrays
 
 
-class AccumulateState(NamedTuple):
-    inner_state: PyTree
-    total: PyTree
-    """The sum of the window's gradients. Between windows it is left over, and never read."""
-    micro_step: jax.Array
-    """How many gradients the window has had."""
-    windows: jax.Array
-    """How many windows have ended in an update."""
-    spoiled: jax.Array
-    """Whether the window has had a `skip_update`."""
-    skipped_windows: jax.Array
+def _for_inner(extra: Extra, inner_state: PyTree, window: Window) -> Extra:
+    """A window within this one is closed along with it, and takes it as one micro-batch."""
+    passed = {k: x for k, x in handed_on(extra).items() if k not in WINDOW_ARGUMENTS}
+    if find(is_window, inner_state):
+        passed["close_window"] = extra.get("close_window")
+    if find(is_weighted, inner_state):
+        passed["batch_weight"] = window.total_weight
+    return passed
 
 
-jax.export.register_namedtuple_serialization(
-    AccumulateState, serialized_name="optax_ext.AccumulateState"
-)
+def _untouched(gate: Gate, totals: Mapping[int, jax.Array]) -> dict[int, jax.Array]:
+    """Which leaves, or which of their rows, have had no gradient, where that is possible."""
+    leaves = gate.driver.leaves
+    masks = {}
+    for position in (plan.position for plan in gate.driver.plans):
+        grad = leaves.grads[position]
+        is_lazy = leaves.tree.paths[position] in gate.rehearsal.lazy
+        if not is_inexact(values_of(grad)) or (is_lazy and isinstance(grad, RowGrad)):
+            masks[position] = sums.untouched(totals[position], by_rows=is_lazy)
+    return masks
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+def _with_norms_of_means(ending: Ending, window: Window) -> Ending:
+    """An open window holds a sum, and not yet a mean."""
+
+    def of_mean(norm: jax.Array) -> jax.Array:
+        return norm / jnp.where(window.closes, 1, window.divisor).astype(norm.dtype)
+
+    results = {
+        position: {name: of_mean(x) if name == GRAD_NORM else x for name, x in result.items()}
+        for position, result in ending.results.items()
+    }
+    return ending._replace(results=results, norm=jax.tree.map(of_mean, ending.norm))
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Accumulator(Transformation):
     tx: optax.GradientTransformation
     every: ArrayLike | Callable[[jax.Array], ArrayLike]
+    weighted: bool
+    sum_dtype: str | None
 
     needs_jit = True
 
     def _length(self, windows: jax.Array) -> ArrayLike:
         return checks.count("every", self.every(windows) if callable(self.every) else self.every)
 
-    def fresh_state(self, params: PyTree) -> AccumulateState:
+    def fresh_state(self, params: PyTree) -> State:
         with jax.ensure_compile_time_eval():
             self._length(jnp.int32(0))
         tree = Tree.of(params)
         arrays = (as_array(x) if is_trainable(x) else None for x in tree.leaves)
-        totals = (x if x is None else fresh_leaf(sums.formats(x.dtype), x)[TOTAL] for x in arrays)
-        return AccumulateState(
+        totals = (
+            x if x is None else fresh_leaf(sums.formats(x.dtype, self.sum_dtype), x)[TOTAL]
+            for x in arrays
+        )
+        state = AccumulateState(
             inner_state=self.tx.init(visible_params(tree)),
             total=tree.build(totals),
             micro_step=zero(),
@@ -74,106 +95,93 @@ class _Accumulator(Transformation):
             spoiled=zero("bool"),
             skipped_windows=zero(),
         )
+        return WeightedAccumulateState(*state, zero("float32")) if self.weighted else state
 
-    def _inner(
-        self, leaves: Leaves, totals: Mapping[int, jax.Array], state: AccumulateState, extra: Extra
-    ) -> Application:
-        return Application(
-            tx=self.tx,
-            grads=with_zeros(leaves, totals),
-            state=state.inner_state,
-            params=visible_params(leaves.tree) if leaves.has_params else None,
-            shardings=shardings_of(leaves),
-            extra=handed_on(extra),
-            measures=current.get().measures,
-        )
-
-    def drive(
-        self, grads: PyTree, state: AccumulateState, params: PyTree, extra: Extra
-    ) -> tuple[PyTree, AccumulateState]:
-        check_type(state, AccumulateState)
-        leaves = plan_leaves(grads, params, template=state.total, state=state.total)
+    def _checked_sums(self, leaves: Leaves, state: State) -> list[Arrays]:
         tree = leaves.tree
         stored = by_leaf(tree, {TOTAL: state.total})
         for i, plan in leaves.plans.items():
             if is_trainable(tree.leaves[i]):
-                check_leaf(sums.formats(plan.dtype), plan.shape, stored[i], tree.paths[i])
-        totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
+                formats = sums.formats(plan.dtype, self.sum_dtype)
+                check_leaf(formats, plan.shape, stored[i], tree.paths[i])
+        return stored
 
-        rehearsal = Rehearsal(self._inner(leaves, totals, state, extra))
+    def drive(
+        self, grads: PyTree, state: State, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, State]:
+        if is_window(state) and is_weighted(state) != self.weighted:
+            misfit("weighted", f"it was made with weighted={not self.weighted}")
+        check_type(state, WeightedAccumulateState if self.weighted else AccumulateState)
+        leaves = plan_leaves(grads, params, template=state.total, state=state.total)
+        tree = leaves.tree
+        stored = self._checked_sums(leaves, state)
+        totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
         guards = Guards().for_call(extra)
+        window = Window(state, self._length(state.windows), guards, extra)
+
+        def inner() -> Application:
+            means = with_zeros(leaves, {i: x.astype(widened(x.dtype)) for i, x in totals.items()})
+            seen = visible_params(tree) if leaves.has_params else None
+            passed = _for_inner(extra, state.inner_state, window)
+            return application_within(self.tx, means, state.inner_state, seen, passed)
+
+        rehearsal = Rehearsal(inner())
         request = rehearsal.request
         driver = Driver(self, leaves, state, guards=guards, request=request, usage=rehearsal.usage)
-        facts = {"rates": rehearsal.rates(), "lazy": rehearsal.lazy, "is_window": True}
+        gate = Gate(driver=driver, inner=inner, rehearsal=rehearsal)
         if driver.listener.rehearses:
-            return driver.rehearse(driver.plans, **facts), state
+            return driver.rehearse(driver.plans, **gate.facts), state
         warn_of_frozen("accumulate", tree, rehearsal.usage, stored)
 
-        number = state.micro_step + 1
-        closes = number >= self._length(state.windows)
-        spoiled = functools.reduce(jnp.logical_or, guards.skips, state.spoiled)
-        jobs = [sums.job(plan, stored[plan.position]) for plan in driver.plans]
+        jobs = [sums.job(plan, stored[plan.position], self.sum_dtype) for plan in driver.plans]
+        scalars = sums.scalars(jobs, window, state, guards.grad_scale)
         with sharing_traces():
-            added, scalars = sums.add(jobs, request, number, closes, guards.grad_scale)
-        totals |= added
+            totals |= sums.add(jobs, scalars, request)
+        gate.untouched = lambda: _untouched(gate, totals)
+        ending = _with_norms_of_means(gate.run(window.closes & ~window.spoiled), window)
 
-        inner = self._inner(leaves, totals, state, extra)
-        window = Window(driver=driver, inner=inner, rehearsal=rehearsal)
-        ending = lax.cond(closes & ~spoiled, window.close, window.wait)
-
-        norm = ending.norm
-        if norm is not None:  # An open window holds a sum, and not yet a mean.
-            norm /= jnp.where(closes, 1, number).astype(norm.dtype)
         note = "only the sum of its gradients is ours"
-        work = [driver.work(job, scalars, job.arrays.values(), note) for job in jobs]
-        result = PARAM if driver.writes_params else UPDATE
-        results = {position: {result: x} for position, x in ending.leaves.items()}
-        updates = driver.report(results, work=[*work, *window.work], norm=norm, **facts)
-        state = state._replace(total=tree.build(map(totals.get, range(len(stored)))))
-        return updates, _counted(state, ending.inner_state, closes, spoiled)
-
-
-def _counted(
-    old: AccumulateState, inner: PyTree, closes: jax.Array, spoiled: jax.Array
-) -> AccumulateState:
-    """The state after one more gradient. A spoiled window counts as a skip of the optimizer too."""
-
-    def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
-        return jnp.where(happened, next_count(count), count)
-
-    skipped = closes & (spoiled | has_skipped(old.inner_state, inner))
-    inner = replace(
-        is_own, lambda x: x._replace(skipped=counted(x.skipped, closes & spoiled)), inner
-    )
-    return old._replace(
-        inner_state=inner,
-        micro_step=jnp.where(closes, 0, old.micro_step + 1),
-        windows=counted(old.windows, closes & ~skipped),
-        spoiled=spoiled & ~closes,
-        skipped_windows=counted(old.skipped_windows, skipped),
-    )
+        work = [*(driver.work(x, scalars, x.arrays.values(), note) for x in jobs), *gate.work]
+        updates = driver.report(ending.results, work=work, norm=ending.norm, **gate.facts)
+        total = tree.build(map(totals.get, range(len(stored))))
+        return updates, window.next_state(total, ending.inner_state)
 
 
 def accumulate(
-    tx: optax.GradientTransformation, every: ArrayLike | Callable[[jax.Array], ArrayLike]
+    tx: optax.GradientTransformation,
+    every: ArrayLike | Callable[[jax.Array], ArrayLike],
+    *,
+    weighted: bool = False,
+    sum_dtype: DTypeLike | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Lets `tx` step once in `every` calls, on the mean of their gradients.
 
-    The sum is kept in float32. `grad_scale` applies to each gradient as it arrives. A window that
-    has a `skip_update`, or that `tx` skips, counts as one skip, and the next one starts clean.
+    `grad_scale` applies to each gradient as it arrives. A window that has a `skip_update`, or that
+    `tx` skips, counts as one skip, and the next one starts clean. A call that passes a true
+    `close_window` ends its window early, on the mean so far.
 
     Args:
         tx: Any Optax transformation. It clips and checks the mean.
         every: The number of calls in a window, or a function of the count of updates made so far.
+        weighted: Weigh each gradient by its call's `batch_weight`, such as its number of tokens.
+            A call of weight 0 adds nothing, and a window of weight 0 is a skip.
+        sum_dtype: The storage of the sum: None (float32 or wider), or "bfloat16", which is
+            rounded stochastically.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_ext
-        >>> tx, params = optax_ext.accumulate(optax.sgd(1.0), every=2), jnp.zeros(1)
+        >>> tx, params = optax_ext.accumulate(optax.sgd(1.0), 2, weighted=True), jnp.zeros(1)
         >>> state = tx.init(params)
-        >>> for grad in (1.0, 3.0):
-        ...     params, state = optax_ext.step(tx, jnp.full(1, grad), state, params)
+        >>> for grad, tokens in ((4.0, 1), (1.0, 3)):
+        ...     grads = jnp.full(1, grad)
+        ...     params, state = optax_ext.step(tx, grads, state, params, batch_weight=tokens)
         >>> print(params)
-        [-2.]
+        [-1.75]
     """
-    every = every if callable(every) else checks.count("every", every)
-    return _Accumulator(checks.transformation(tx), every).for_optax()
+    accumulator = _Accumulator(
+        tx=checks.transformation(tx),
+        every=every if callable(every) else checks.count("every", every),
+        weighted=checks.flag("weighted", weighted),
+        sum_dtype=checks.dtype_name("sum_dtype", sum_dtype, "float32", "bfloat16"),
+    )
+    return accumulator.for_optax()

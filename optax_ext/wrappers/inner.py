@@ -5,12 +5,15 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_ext._driver.driver import Usage
 from optax_ext._driver.fresh import as_array
 from optax_ext._driver.listener import current
 from optax_ext._driver.plan import Leaves, is_trainable
+from optax_ext._frontend.options import Extra
 from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_inexact, is_numeric
+from optax_ext._step.application import Application
 from pallas_kernels.task import Arrays
 
 
@@ -37,8 +40,22 @@ def with_zeros(leaves: Leaves, grads: Mapping[int, jax.Array]) -> PyTree:
     return leaves.tree.build(map(gradient, range(len(leaves.grads))))
 
 
-def shardings_of(leaves: Leaves) -> dict[str, object]:
-    return {path: current.get().sharding(path) for path in leaves.tree.paths}
+def application_within(
+    tx: optax.GradientTransformation, grads: PyTree, state: PyTree, params: PyTree, extra: Extra
+) -> Application:
+    """A call of a wrapped transformation, which is asked for what the wrapper was asked for."""
+    listener = current.get()
+    paths = Tree.of(grads if params is None else params).paths
+    return Application(
+        tx=tx,
+        grads=grads,
+        state=state,
+        params=params,
+        shardings={path: listener.sharding(path) for path in paths},
+        extra=extra,
+        measures=listener.measures,
+        per_leaf=listener.per_leaf,
+    )
 
 
 def with_old_entries(

@@ -4,45 +4,51 @@ A sum starts at -0, which any gradient replaces and a missing one leaves. So the
 which leaves and rows have had no gradient.
 """
 
-import functools
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._driver.body import GRAD, Body
+from optax_ext._driver.deferral import jit_unless_deferring
 from optax_ext._driver.jobs import Job, run
 from optax_ext._driver.plan import Plan
-from optax_ext._driver.scalars import StepScalars, scalar_dtype
+from optax_ext._driver.scalars import StepScalars, scalar_dtype, step_key
 from optax_ext._frontend.checks import Number
 from optax_ext.formats.floats import Floats, widened
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import WeightFormat
 from optax_ext.rules.base import Slot
+from optax_ext.wrappers.window import State, Window
 from pallas_kernels.dispatch import Request
 from pallas_kernels.task import Arrays, Tile
 
 TOTAL = "total"
+_SEED = np.uint32(0x5A17ED)  # The noise of a sum must not be that of an optimizer.
 
 
-def formats(dtype: np.dtype) -> Formats:
+def formats(dtype: np.dtype, sum_dtype: str | None) -> Formats:
     """Those of the sum for a parameter of this dtype."""
-    return Formats(
-        WeightFormat(widened(dtype)), ((Slot(TOTAL, signed=True), Floats(widened(dtype))),)
-    )
+    wide = widened(dtype)
+    is_narrow = sum_dtype == "bfloat16" and wide.kind != "c"
+    format = Floats(jnp.dtype("bfloat16") if is_narrow else wide)
+    return Formats(WeightFormat(wide), ((Slot(TOTAL, signed=True), format),), stochastic=is_narrow)
 
 
 def _maths(values: Arrays, step: StepScalars, tile: Tile) -> Arrays:
-    # Choosing, rather than multiplying by zero, also drops the last window's NaNs.
-    total = jnp.where(step.own["number"] > 1, values[TOTAL], np.array(-0.0, values[TOTAL].dtype))
-    if GRAD in values:
+    # Choosing, rather than multiplying by zero, also drops NaNs that must not count.
+    nothing = np.array(-0.0, values[TOTAL].dtype)
+    total = jnp.where(step.own["number"] > 1, values[TOTAL], nothing)
+    if GRAD in values and "weight" in step.own:
+        total += jnp.where(step.own["weight"] > 0, values[GRAD] * step.own["weight"], nothing)
+    elif GRAD in values:
         total += values[GRAD]
     return {TOTAL: total * step.own["share"].astype(total.dtype)}
 
 
-def job(plan: Plan, stored: Arrays) -> Job:
-    body = Body(_maths, formats(plan.dtype), update_dtype=None, noisy=False)
-    return Job(plan, stored, body, results=(TOTAL,))
+def job(plan: Plan, stored: Arrays, sum_dtype: str | None) -> Job:
+    own = formats(plan.dtype, sum_dtype)
+    body = Body(_maths, own, update_dtype=None, noisy=own.stochastic)
+    return Job(plan, stored, body, results=(TOTAL,), noisy=own.stochastic)
 
 
 def untouched(total: jax.Array, *, by_rows: bool) -> jax.Array:
@@ -51,16 +57,23 @@ def untouched(total: jax.Array, *, by_rows: bool) -> jax.Array:
     return marked.all(tuple(range(1, total.ndim)), keepdims=True) if by_rows else marked.all()
 
 
-@functools.partial(jax.jit, static_argnums=1)
-def add(
-    jobs: list[Job], request: Request, number: jax.Array, closes: jax.Array, scale: Number | None
-) -> tuple[dict[int, jax.Array], StepScalars]:
-    """The sums with gradient `number` of the window, or if that `closes` it, the means."""
+def scalars(jobs: list[Job], window: Window, state: State, scale: Number | None) -> StepScalars:
     dtype = scalar_dtype(job.plan.dtype for job in jobs)
-    step = StepScalars({"number": number, "share": 1 / jnp.where(closes, number, 1).astype(dtype)})
-    if scale is not None:
-        # An infinite scale must reach the optimizer's guard, and not as a gradient of zero.
-        scale = jnp.asarray(scale, dtype)
-        step = step.times(jnp.where(jnp.isfinite(scale), 1 / scale, jnp.nan))
+    share = 1 / jnp.where(window.closes, window.divisor, 1).astype(dtype)
+    own = {"number": window.number, "share": share}
+    if window.batch_weight is not None:
+        own["weight"] = window.batch_weight
+    window_key = step_key(_SEED, state.windows + state.skipped_windows)
+    step = StepScalars(own, noise_key=step_key(window_key, window.number))
+    if scale is None:
+        return step
+    # An infinite scale must reach the optimizer's guard, and not as a gradient of zero.
+    scale = jnp.asarray(scale, dtype)
+    return step.times(jnp.where(jnp.isfinite(scale), 1 / scale, jnp.nan))
+
+
+@jit_unless_deferring(static_argnums=(2,))
+def add(jobs: list[Job], step: StepScalars, request: Request) -> dict[int, jax.Array]:
+    """The sums with this call's gradient, or if that closes the window, the means."""
     results = zip(jobs, run(jobs, step, request), strict=True)
-    return {job.plan.position: result[TOTAL] for job, result in results}, step
+    return {job.plan.position: result[TOTAL] for job, result in results}

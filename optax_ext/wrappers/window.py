@@ -1,96 +1,106 @@
-"""The two branches of a call of `accumulate`: it closes the window, or it waits."""
+"""The state of `accumulate`, and what one call does to its window."""
 
-import dataclasses
-from collections.abc import Sequence
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+from jax.typing import ArrayLike
 
-from optax_ext._driver.driver import Driver
-from optax_ext._driver.listener import Call, Work
-from optax_ext._driver.plan import values_of
-from optax_ext._frontend.row_grad import RowGrad
-from optax_ext._frontend.trees import Leaf, PyTree, is_inexact
-from optax_ext._step.application import Application
-from optax_ext._step.metrics import gradient_norm
-from optax_ext._step.rehearsal import Rehearsal
-from optax_ext.wrappers import sums
-from optax_ext.wrappers.inner import with_old_entries
-from pallas_kernels.places import split_like
+from optax_ext._driver.scalars import next_count
+from optax_ext._frontend import checks
+from optax_ext._frontend.options import Extra, Guards
+from optax_ext._frontend.trees import PyTree
+from optax_ext._step.metrics import has_skipped
+from optax_ext._step.parts import is_own, replace
 
 
-class Ending(NamedTuple):
-    """What either branch returns."""
-
-    leaves: dict[int, jax.Array]
-    """Each trained leaf's new value if the call writes the parameters, and else its update."""
+class AccumulateState(NamedTuple):
     inner_state: PyTree
-    norm: jax.Array | None
+    total: PyTree
+    """The sum of the window's gradients. Between windows it is left over, and never read."""
+    micro_step: jax.Array
+    """How many gradients the window has had."""
+    windows: jax.Array
+    """How many windows have ended in an update."""
+    spoiled: jax.Array
+    """Whether the window has had a `skip_update`."""
+    skipped_windows: jax.Array
 
 
-def _typed_like(x: Leaf, like: Leaf) -> Leaf:
-    """Both branches must return the same types, but Optax widens a moment to its gradient."""
-    return split_like(jnp.asarray(x, jax.typeof(like).dtype), like) if is_inexact(like) else x
+class WeightedAccumulateState(NamedTuple):
+    inner_state: PyTree
+    total: PyTree
+    micro_step: jax.Array
+    windows: jax.Array
+    spoiled: jax.Array
+    skipped_windows: jax.Array
+    total_weight: jax.Array
+    """The sum of the window's `batch_weight`s."""
 
 
-@dataclasses.dataclass(kw_only=True)
+State = AccumulateState | WeightedAccumulateState
+
+for _kind in (AccumulateState, WeightedAccumulateState):
+    jax.export.register_namedtuple_serialization(
+        _kind, serialized_name=f"optax_ext.{_kind.__name__}"
+    )
+
+
+def _batch_weight(state: State, extra: Extra) -> jax.Array | None:
+    given = extra.get("batch_weight")
+    is_weighted = isinstance(state, WeightedAccumulateState)
+    if is_weighted and given is None:
+        raise ValueError(
+            "accumulate(weighted=True) needs each call's weight. Pass batch_weight=, such as the "
+            "number of tokens in the micro-batch."
+        )
+    if given is not None and not is_weighted:
+        raise ValueError("accumulate would ignore batch_weight=. Build it with weighted=True.")
+    return None if given is None else jnp.asarray(checks.batch_weight(given), jnp.float32)
+
+
 class Window:
-    """The two ways in which a call can end, once its gradient is added."""
+    """The window, as it stands once the gradient of this call is added."""
 
-    driver: Driver
-    inner: Application
-    """The wrapped transformation, with the sums as its gradients."""
-    rehearsal: Rehearsal
-    work: Sequence[Work] = ()
-    """That of the wrapped transformation, as types alone, since no value may leave a branch."""
+    def __init__(self, state: State, length: ArrayLike, guards: Guards, extra: Extra) -> None:
+        self._state = state
+        self.number = state.micro_step + 1
+        self.closes = self.number >= length
+        if (is_last := extra.get("close_window")) is not None:
+            self.closes |= jnp.asarray(checks.scalar("close_window", checks.single(is_last)), bool)
+        self.spoiled = functools.reduce(jnp.logical_or, guards.skips, state.spoiled)
+        self.batch_weight = _batch_weight(state, extra)
+        self.total_weight = self.number
+        if isinstance(state, WeightedAccumulateState) and self.batch_weight is not None:
+            # A traced weight cannot raise an error, so a bad one costs its window.
+            is_valid = (self.batch_weight >= 0) & (self.batch_weight < jnp.inf)
+            self.total_weight = state.total_weight + jnp.where(is_valid, self.batch_weight, 0)
+            self.spoiled |= ~is_valid | (self.closes & (self.total_weight == 0))
 
-    def _unmoved(self) -> dict[int, jax.Array]:
-        unmoved = self.driver.leaves.param if self.driver.writes_params else self.driver.no_update
-        return {plan.position: unmoved(plan.position) for plan in self.driver.plans}
+    @property
+    def divisor(self) -> jax.Array:
+        """What turns the sum into the mean."""
+        return jnp.where(self.total_weight > 0, self.total_weight, 1)
 
-    def _norm(self, calls: Sequence[Call]) -> jax.Array | None:
-        if not self.inner.measures:
-            return None
-        return gradient_norm(self.inner, self.rehearsal, calls)
+    def next_state(self, total: PyTree, inner: PyTree) -> State:
+        """A spoiled window counts as a skip of the optimizer too."""
+        old, closes, spoiled = self._state, self.closes, self.spoiled
 
-    def _untouched(self) -> dict[int, jax.Array]:
-        """Which leaves, or which of their rows, have had no gradient, where that is possible."""
-        leaves = self.driver.leaves
-        totals = leaves.tree.leaves_of(self.inner.grads, "The sum", "")
-        lazy = self.rehearsal.lazy
-        masks = {}
-        for position in (plan.position for plan in self.driver.plans):
-            grad = leaves.grads[position]
-            is_lazy = leaves.tree.paths[position] in lazy
-            if not is_inexact(values_of(grad)) or (is_lazy and isinstance(grad, RowGrad)):
-                masks[position] = sums.untouched(totals[position], by_rows=is_lazy)
-        return masks
+        def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
+            return jnp.where(happened, next_count(count), count)
 
-    def wait(self) -> Ending:
-        return Ending(self._unmoved(), self.inner.state, self._norm(calls=()))
-
-    def close(self) -> Ending:
-        if self.driver.writes_params:
-            leaves, state, calls = self.inner.apply(self.rehearsal.writers)
-        else:
-            leaves, state, calls = self.inner.update()
-        self.work = [work.abstract() for call in calls for work in call.work]
-        unmoved = self._unmoved()
-        untouched = self._untouched()
-
-        def choose(position: int, old: Leaf, new: Leaf) -> Leaf:
-            if position not in unmoved:
-                return old
-            new = _typed_like(old if new is None else new, old)
-            if (mask := untouched.get(position)) is None:
-                return new
-            return jnp.where(mask if np.shape(new)[:1] == mask.shape[:1] else mask.all(), old, new)
-
-        state = with_old_entries(self.driver.leaves.tree, self.inner.state, state, choose)
-        return Ending(
-            leaves={i: choose(i, old, leaves[i]) for i, old in unmoved.items()},
-            inner_state=jax.tree.map(_typed_like, state, self.inner.state),
-            norm=self._norm(calls),
+        skipped = closes & (spoiled | has_skipped(old.inner_state, inner))
+        inner = replace(
+            is_own, lambda x: x._replace(skipped=counted(x.skipped, closes & spoiled)), inner
+        )
+        if isinstance(old, WeightedAccumulateState):
+            old = old._replace(total_weight=jnp.where(closes, 0, self.total_weight))
+        return old._replace(
+            inner_state=inner,
+            total=total,
+            micro_step=jnp.where(closes, 0, self.number),
+            windows=counted(old.windows, closes & ~skipped),
+            spoiled=spoiled & ~closes,
+            skipped_windows=counted(old.skipped_windows, skipped),
         )

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.task import ENABLED, Scalars
+from pallas_kernels.task import ENABLED, LAYER, Scalars
 
 
 @jax.tree_util.register_dataclass
@@ -39,9 +39,16 @@ class ScalarTable:
             scalars[name] = lax.bitcast_convert_type(word, jnp.float32) if is_float else word
         return scalars
 
+    def _word(self, words: Any, wanted: str) -> Any:
+        offsets = [offset for name, offset, *_ in self.entries if name == wanted]
+        return words[offsets[0]] if offsets else None
+
     def is_enabled(self, words: Any) -> Any:
-        offsets = [offset for name, offset, *_ in self.entries if name == ENABLED]
-        return words[offsets[0]] != 0 if offsets else True
+        word = self._word(words, ENABLED)
+        return True if word is None else word != 0
+
+    def layer(self, words: Any) -> Any:
+        return self._word(words, LAYER)
 
     def example(self) -> Scalars:
         """Scalars of the types that a kernel sees."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -68,8 +68,8 @@ def axis_orders(task: Task, device: Any) -> set[tuple[int, ...]]:
     if device is None or len(task.shape) < 2:
         return {tuple(range(len(task.shape)))}
     layouts = (
-        device.client.get_default_layout(dtype, task.shape, device)
-        for dtype in {x.dtype for x in task.elements.values()}
+        device.client.get_default_layout(dtype, shape, device)
+        for dtype, shape in {(x.dtype, x.shape) for x in task.elements.values()}
     )
     return {tuple(Layout.from_pjrt_layout(layout).major_to_minor) for layout in layouts}
 
@@ -107,18 +107,24 @@ class _Blocking:
     def _swapped(self, values: Sequence[Any]) -> tuple[Any, ...]:
         return (*values[:-2], *(values[:-3:-1] if self.block_axis == -1 else values[-2:]))
 
-    def spec(self, *, per_block: bool) -> pl.BlockSpec:
-        if self.block_axis is None:
-            return pl.BlockSpec(self.piece, lambda *ids: ids)
-        squeezed = (None,) * (len(self.shape) - 2)
-        if not per_block:
-            return pl.BlockSpec((*squeezed, *self.piece[-2:]), lambda *ids: ids)
-        piece = (*squeezed, _BLOCKS_PER_TILE, self._swapped(self.piece)[-1])
-        return pl.BlockSpec(piece, lambda *ids: self._swapped(ids))
+    def spec(self, *, per_block: bool, layer: Callable[[Any], Any]) -> pl.BlockSpec:
+        """`layer` takes the scalars' words, and gives the array's offset along its first axis."""
 
-    def tile(self, strides: tuple[int, ...]) -> Tile:
+        def position(*args: Any) -> tuple[Any, ...]:
+            first, *ids, words, _ = args
+            ids = [first + layer(words), *ids]
+            return self._swapped(ids) if per_block else tuple(ids)
+
+        if self.block_axis is None:
+            return pl.BlockSpec(self.piece, position)
+        squeezed = (None,) * (len(self.shape) - 2)
+        sides = (_BLOCKS_PER_TILE, self._swapped(self.piece)[-1]) if per_block else self.piece[-2:]
+        return pl.BlockSpec((*squeezed, *sides), position)
+
+    def tile(self, strides: tuple[int, ...], layer: Any) -> Tile:
         held = self.piece if self.block_axis is None else self.piece[-2:]
         corner = [pl.program_id(axis) * side for axis, side in enumerate(self.piece)]
+        corner[0] += layer
 
         def index() -> jax.Array:
             start = sum(at * wrap_int32(stride) for at, stride in zip(corner, strides, strict=True))
@@ -167,7 +173,8 @@ def _update(
     names = sorted(arrays)
 
     def kernel(words: Any, number: Any, inputs: Any, outputs: Any) -> None:
-        scalars, tile = table.read(words, number[0]), blocking.tile(strides)
+        scalars = table.read(words, number[0])
+        tile = blocking.tile(strides, table.layer(words) if task.stacked else 0)
         enabled = table.is_enabled(words)
 
         @pl.when(enabled)
@@ -181,20 +188,24 @@ def _update(
             for name in sorted(outputs.keys() & inputs.keys()):
                 outputs[name][...] = inputs[name][...]
 
-    specs = {name: blocking.spec(per_block=name in task.blocks) for name in [*arrays, *results]}
+    def spec(name: str) -> pl.BlockSpec:
+        layer = table.layer if name in task.stacked else lambda _: 0
+        return blocking.spec(per_block=name in task.blocks, layer=layer)
+
+    shapes = {name: arrays[name].shape if name in arrays else shape for name in results}
     varying = jax.typeof(arrays[names[0]]).manual_axis_type
-    in_smem = pl.BlockSpec(memory_space=pltpu.SMEM)
     written = pl.pallas_call(
         kernel,
         out_shape={
-            name: jax.ShapeDtypeStruct(
-                arrays[name].shape if name in arrays else shape, dtype, manual_axis_type=varying
-            )
+            name: jax.ShapeDtypeStruct(shapes[name], dtype, manual_axis_type=varying)
             for name, dtype in results.items()
         },
-        grid=blocking.grid,
-        in_specs=[in_smem, in_smem, {name: specs[name] for name in arrays}],
-        out_specs={name: specs[name] for name in results},
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=blocking.grid,
+            in_specs=[{name: spec(name) for name in arrays}],
+            out_specs={name: spec(name) for name in results},
+        ),
         # The interpreter returns an aliased result with its padding still on.
         input_output_aliases={
             2 + names.index(name): position
@@ -205,6 +216,10 @@ def _update(
         interpret=pltpu.InterpretParams() if interpret else False,
         name="update",
     )(table.words, number, arrays)
+    if interpret and task.stacked:  # With no alias, the other layers have to be carried over.
+        is_own = jnp.arange(task.layers) == table.layer(table.words)
+        is_own = is_own.reshape(-1, *[1] * (len(shape) - 1))
+        written = {name: jnp.where(is_own, x, arrays[name]) for name, x in written.items()}
     written |= {name: blocking.swap(x) for name, x in written.items() if name in task.blocks}
     restored = {name: x.transpose(np.argsort(order)) for name, x in written.items()}
     return {name: x.reshape(x.shape[len(padding) :]) for name, x in restored.items()}
@@ -231,6 +246,8 @@ def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
     order, *others = axis_orders(task, _chip(target))
     if others:
         return "the TPU stores its arrays in different layouts"
+    if task.stacked and (len(order) < 3 or order[0] != 0):
+        return "the TPU stores several of its layers in one tile"
     if task.blocks and len(task.shape) - 1 not in order[-2:]:
         return "the TPU stores the elements of a block far apart"
     return None

@@ -16,10 +16,10 @@ from optax_ext._driver.transformation import Transformation
 from optax_ext._frontend import checks
 from optax_ext._frontend.options import Extra, Settings
 from optax_ext._frontend.trees import PyTree, Tree
-from optax_ext._step.parts import find, has_master_field, is_own
+from optax_ext._step.parts import find, has_master_field, has_scales_field, is_own, mapped_states
 from optax_ext.formats.weight import MASTER
 from optax_ext.wrappers.fuse.call import FusedCall
-from optax_ext.wrappers.fuse.state import FuseState, narrowed, wide
+from optax_ext.wrappers.fuse.state import CodedFuseState, FuseState, Narrowing, State, wide
 from optax_ext.wrappers.inner import visible
 from pallas_kernels.task import Arrays
 
@@ -30,13 +30,21 @@ class _Fused(Transformation):
     settings: Settings
 
     needs_jit = True
+    has_guards = True
 
     @property
     def _tags(self) -> dict[str, str]:
-        is_narrow = self.settings.storage.state_dtype == "bfloat16"
-        return self.settings.storage.tags | ({"state_dtype": "bfloat16"} if is_narrow else {})
+        storage = self.settings.storage
+        if storage.state_dtype in (None, "float32"):
+            return storage.tags
+        return storage.tags | {"state_dtype": str(storage.state_dtype)}
 
-    def fresh_state(self, params: PyTree) -> FuseState:
+    def narrowing(self, tree: Tree, params: PyTree) -> Narrowing | None:
+        if "state_dtype" not in self._tags or not tree.leaves:
+            return None
+        return Narrowing(self.tx, _as_seen(tree), self.settings.storages(tree, params))
+
+    def fresh_state(self, params: PyTree) -> State:
         tree = Tree.of(params)
         arrays = [as_array(x) if is_trainable(x) else x for x in tree.leaves]
         masters: list[Arrays] = [
@@ -46,34 +54,45 @@ class _Fused(Transformation):
             for path, x in zip(tree.paths, arrays, strict=True)
         ]
         has_master = has_master_field(self, self.settings.storage, params, masters)
-        seen = tree.build(wide(visible(x)) for x in arrays)
-        inner = self.tx.init(seen)
+        inner = self.tx.init(_as_seen(tree))
         if has_master and any(map(_asks_for_masters, find(is_own, inner))):
             raise ValueError(
                 "fuse keeps the master weights, and a layer inside it asks for its own. Pass "
                 "master_weights to the outer fuse alone, or drop one of the two layers."
             )
-        if self.settings.storage.state_dtype == "bfloat16" and tree.leaves:
-            inner = narrowed(self.tx, seen, inner)
-        return FuseState(
+        state: State = FuseState(
             inner_state=inner,
             master=tree.build(x.get(MASTER) for x in masters) if has_master else None,
             steps=zero(),
             skipped=zero(),
             tags=fresh_tags(self._tags),
         )
+        storages = [self.settings.storage, *self.settings.storages(tree, params)]
+        if has_scales_field(self, params, storages):
+            fields = (
+                k for x in mapped_states(self, params) or () for k in getattr(x, "scales", ())
+            )
+            state = CodedFuseState(**state._asdict(), scales=dict.fromkeys(fields, params))
+        narrowing = self.narrowing(tree, params)
+        return narrowing.narrowed(state) if narrowing else state
 
     def drive(
-        self, grads: PyTree, state: FuseState, params: PyTree, extra: Extra
-    ) -> tuple[PyTree, FuseState]:
-        check_type(state, FuseState)
+        self, grads: PyTree, state: State, params: PyTree, extra: Extra
+    ) -> tuple[PyTree, State]:
+        if not isinstance(state, CodedFuseState):
+            check_type(state, FuseState)
         check_meaning(state, self.settings.storage, self._tags)
         return FusedCall(self, grads, state, params, extra).run()
 
 
+def _as_seen(params: Tree) -> PyTree:
+    arrays = (as_array(x) if is_trainable(x) else x for x in params.leaves)
+    return params.build(wide(visible(x)) for x in arrays)
+
+
 def _asks_for_masters(state: PyTree) -> bool:
     """An optimizer's default does not: it sees float32 weights, and so keeps none."""
-    return isinstance(state, FuseState) or any(
+    return isinstance(state, State) or any(
         tag.startswith("master_weights") for tag in state.tags or ()
     )
 
@@ -82,7 +101,7 @@ def fuse(
     tx: optax.GradientTransformation,
     *,
     master_weights: DTypeLike | None = "float32",
-    state_dtype: DTypeLike | None = None,
+    state_dtype: PyTree = None,
     rounding: str = "stochastic",
     seed: ArrayLike = 0,
     clip_norm: ArrayLike | None = None,
@@ -100,8 +119,9 @@ def fuse(
         tx: Any Optax transformation. Extra arguments reach it, except for `grad_scale`,
             `skip_update` and `found_inf`, which `fuse` acts on itself.
         master_weights: As for `adam`, which describes the arguments that follow too.
-        state_dtype: None, or "bfloat16" to narrow each array of the state that is shaped like
-            its parameter. A copy of the weights is never narrowed.
+        state_dtype: None, or "bfloat16" or "int8" to narrow each array of the state that is
+            shaped like its parameter. A copy of the weights is never narrowed. It may differ by
+            leaf, as a tree prefix or a function of the parameters that returns one.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_ext
@@ -110,9 +130,4 @@ def fuse(
         >>> print(params, optax_ext.get_masters(tx, state, params))
         [1] [0.999]
     """
-    if checks.dtype_name("state_dtype", state_dtype, "float32", "bfloat16", "int8") == "int8":
-        raise ValueError(
-            'fuse cannot use state_dtype="int8", whose codes must know what each moment means. '
-            'Pass state_dtype="bfloat16", or use optax_ext.adamw.'
-        )
     return _Fused(tx=checks.transformation(tx), settings=Settings.of(locals())).for_optax()

@@ -16,15 +16,22 @@ from optax_ext._driver.plan import Leaves, Plan, needs_params, plan_leaves
 from optax_ext._driver.scalars import StepScalars, next_count, step_key
 from optax_ext._frontend.options import Extra, Settings, handed_on
 from optax_ext._frontend.row_grad import RowGrad, merged
-from optax_ext._frontend.trees import Leaf, Mismatch, PyTree
+from optax_ext._frontend.trees import Mismatch, Name, PyTree, Tree
 from optax_ext.formats.floats import is_half, widened
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import MASTER, read_exact
 from optax_ext.wrappers.fuse import leaves as fused_leaves
 from optax_ext.wrappers.fuse.leaves import FusedLeaf
-from optax_ext.wrappers.fuse.state import FuseState, restored, wide
+from optax_ext.wrappers.fuse.state import (
+    State,
+    Stored,
+    stored_as,
+    stored_entries,
+    wide,
+    with_entries,
+)
 from optax_ext.wrappers.fuse.trace import Entry, Trace
-from optax_ext.wrappers.inner import visible, warn_of_frozen
+from optax_ext.wrappers.inner import warn_of_frozen
 from pallas_kernels.graph import Node
 from pallas_kernels.places import split_like
 from pallas_kernels.task import Arrays
@@ -47,7 +54,7 @@ class FusedCall:
     """`owner` is the transformation that `fuse` returned."""
 
     def __init__(
-        self, owner: Any, grads: PyTree, state: FuseState, params: PyTree, extra: Extra
+        self, owner: Any, grads: PyTree, state: State, params: PyTree, extra: Extra
     ) -> None:
         self.owner = owner
         self.settings: Settings = owner.settings
@@ -82,10 +89,8 @@ class FusedCall:
             for i, plan in gradients.plans.items()
             if plan.grad is not None
         }
-        inner = self.state.inner_state
-        if self.settings.storage.state_dtype == "bfloat16":
-            like = weights.tree.build(wide(visible(x)) for x in weights.tree.leaves)
-            inner = restored(self.owner.tx, like, inner)
+        narrowing = self.owner.narrowing(weights.tree, weights.tree.build(weights.tree.leaves))
+        inner = narrowing.restored(self.state) if narrowing else self.state.inner_state
         self.trace = Trace(
             self.owner.tx,
             weights=weights,
@@ -123,21 +128,18 @@ class FusedCall:
         return step, norm
 
     def _cut(
-        self, plans: Sequence[Plan], entries: Mapping[Any, Entry], *, may_skip: bool
+        self, plans: Sequence[Plan], entries: Mapping[Name, Entry], *, may_skip: bool
     ) -> list[FusedLeaf]:
         """Cuts out each leaf's tail, and has XLA compute all that lies in none."""
         trace = self.trace
         owned = collections.defaultdict[int, list[Entry]](list)
         untailed = list(trace.rates)
         positions = {plan.position for plan in plans}
-        for path, node in jax.tree.leaves_with_path(trace.new_state):
-            if (
-                (entry := entries.get(path))
-                and entry.owner is not None
-                and entry.owner in positions
-            ):
+        for name, node in Tree.of(trace.new_state).by_name.items():
+            entry = entries.get(name)
+            if entry and entry.owner is not None and entry.owner in positions:
                 owned[entry.owner].append(entry)
-            else:
+            elif node is not None:
                 untailed.append(node)
         leaves = [
             FusedLeaf(
@@ -160,20 +162,21 @@ class FusedCall:
         trace.graph.compute(wanted(), with_effects=True)
         return leaves
 
-    def _inner_state(
-        self, entries: Mapping[Any, Entry], written: Mapping[Node, Leaf], step: StepScalars
-    ) -> PyTree:
-        def stored(path: jax.tree_util.KeyPath, node: Node) -> Leaf:
-            if (entry := entries.get(path)) is None:
-                return node.value
-            if entry.old in written or node is entry.old:
+    def _with_inner_state(
+        self, entries: Mapping[Name, Entry], written: Mapping[Node, Stored], step: StepScalars
+    ) -> State:
+        def stored(entry: Entry) -> Stored:
+            if entry.old in written or entry.new is entry.old:
                 return written.get(entry.old, entry.stored)
-            new = jnp.asarray(node.value, entry.stored.dtype if entry.is_narrowed else None)
+            new = Stored(jnp.asarray(entry.new.value))
+            if entry.is_narrowed:
+                new = stored_as(entry.stored.array.dtype, new.array)
             return step.unless_skipped(new, entry.stored)
 
-        return jax.tree.map_with_path(stored, self.trace.new_state)
+        inner = jax.tree.map(lambda node: node.value, self.trace.new_state)
+        return with_entries(self.state, inner, {name: stored(x) for name, x in entries.items()})
 
-    def run(self) -> tuple[PyTree, FuseState]:
+    def run(self) -> tuple[PyTree, State]:
         state, trace = self.state, self.trace
         tree = trace.weights.tree
         guards = self.settings.guards.for_call(self.extra)
@@ -186,7 +189,7 @@ class FusedCall:
         warn_of_frozen("fuse", tree, trace.usage, self.masters)
 
         count = next_count(state.steps, seeds_noise=True)
-        entries = trace.entries(state.inner_state)
+        entries = trace.entries(stored_entries(state))
         with sharing_traces():
             step, norm = self._guard(driver)
             step = step._replace(noise_key=step_key(self.settings.seed, count))
@@ -194,13 +197,12 @@ class FusedCall:
             results, work = fused_leaves.run(leaves, driver, step, set(trace.params.values()))
 
         written = {
-            entry.old: results[leaf.plan.position].get(name, entry.stored)
+            entry.old: entry.stored.replaced_from(results[leaf.plan.position], name)
             for leaf in leaves
             for name, entry in leaf.slots.items()
         }
         masters: list[Arrays] = [results.get(i, old) for i, old in enumerate(self.masters)]
-        new = state._replace(
-            inner_state=self._inner_state(entries, written, step),
+        new = self._with_inner_state(entries, written, step)._replace(
             master=None if state.master is None else tree.build(x.get(MASTER) for x in masters),
             steps=step.unless_skipped(count, state.steps),
             skipped=step.unless_skipped(state.skipped, next_count(state.skipped)),

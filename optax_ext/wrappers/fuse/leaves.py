@@ -2,18 +2,18 @@
 
 import collections
 import dataclasses
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 
 from optax_ext._driver import jobs
 from optax_ext._driver.body import GRAD
+from optax_ext._driver.deferral import jit_unless_deferring
 from optax_ext._driver.driver import Driver
 from optax_ext._driver.listener import Work
 from optax_ext._driver.plan import Plan
 from optax_ext._driver.scalars import StepScalars
-from optax_ext.formats.floats import Floats
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import PARAM, UPDATE
 from optax_ext.rules.base import Slot
@@ -22,7 +22,11 @@ from optax_ext.wrappers.fuse.trace import Entry, Trace
 from pallas_kernels.graph import Node
 from pallas_kernels.task import Arrays
 
-_run = jax.jit(jobs.run, static_argnums=2)
+_run = jit_unless_deferring(static_argnums=(2,))(jobs.run)
+
+
+def _stored_arrays(slots: Mapping[str, Entry]) -> Arrays:
+    return {k: x for name, entry in slots.items() for k, x in entry.stored.named(name).items()}
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -66,25 +70,32 @@ class FusedLeaf:
 
     @property
     def needs(self) -> list[Node]:
-        return [*self.tail.arrays.values(), *self.tail.scalars.values(), *self.left_to_xla]
+        return [
+            *(self.tail.arrays | self.tail.scalars | self.tail.factors).values(),
+            *self.left_to_xla,
+        ]
 
     def job(self, driver: Driver, params: Container[Node]) -> jobs.Job:
         """`params` are those of all leaves. The nodes that the tail needs must have values."""
         tail = self.tail
         slots = {k: x for k, x in self.slots.items() if k in tail.reads or k in self.changed}
         narrowed = tuple(
-            (Slot(name, signed=True), Floats(entry.stored.dtype))
+            (Slot(name, signed=True), entry.stored.format)
             for name, entry in slots.items()
             if entry.is_narrowed
         )
-        arrays = self.master | {name: entry.stored for name, entry in slots.items()}
+        arrays = self.master | _stored_arrays(slots)
         arrays |= {k: jnp.broadcast_to(x.value, self.plan.shape) for k, x in tail.arrays.items()}
         plan = self.plan if GRAD in tail.reads else dataclasses.replace(self.plan, grad=None)
         formats = dataclasses.replace(self.formats, slots=narrowed)
-        job = driver.job(plan, tail.program, formats, arrays, written=list(self.changed))
+        written = _stored_arrays({name: slots[name] for name in self.changed})
+        job = driver.job(plan, tail.program, formats, arrays, written=list(written))
         # XLA would copy another leaf's parameter, to save it from the kernel that overwrites it.
         reads_another = any(node in params for node in tail.arrays.values())
-        return dataclasses.replace(job, fusible=tail.splits_a_fusion or reads_another)
+        factors = {name: jnp.asarray(x.value, x.aval.dtype) for name, x in tail.factors.items()}
+        return dataclasses.replace(
+            job, fusible=tail.splits_a_fusion or reads_another, broadcasts=factors
+        )
 
 
 def _one_for_each(nodes: Sequence[Node]) -> jax.Array:
@@ -110,6 +121,6 @@ def run(
         written = _run([job for _, job in group], own_step, driver.request)
         for (leaf, job), arrays in zip(group, written, strict=True):
             results[leaf.plan.position] = arrays
-            state = [*leaf.master.values(), *(entry.stored for entry in leaf.entries)]
+            state = [*leaf.master.values(), *jax.tree.leaves([x.stored for x in leaf.entries])]
             work.append(driver.work(job, own_step, state, leaf.tail.describe()))
     return results, work

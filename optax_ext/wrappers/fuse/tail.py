@@ -13,6 +13,7 @@ from optax_ext.wrappers.fuse.program import ON_BOOLEANS, ON_FLOATS, Instruction,
 from pallas_kernels.graph import Node
 
 _STORES_ITS_RESULT = {None, "dot_general", "while", "scan", "cond"}
+_REARRANGES = {"broadcast_in_dim", "convert_element_type", "device_put", "reshape"}
 _DEEPEST = 200
 _HIGHEST_POWER = 8
 
@@ -59,15 +60,19 @@ class Tail:
         self._dtype = dtype
         self._names: dict[Node, str] = {}
         self._instructions: list[Instruction] = []
-        self._uniform: set[str] = set()  # The values that are the same for all elements.
+        self._uniform: set[str] = set()  # The values that are the same within a layer.
         self.arrays: dict[str, Node] = {}
         self.scalars: dict[str, Node] = {}
+        self.factors: dict[str, Node] = {}
+        """Given arrays with one value for each stacked layer."""
         self.reads: set[str] = set()
         results = []
         for result, node in roots.items():
             name = self._visit(node, depth=0)
             results.append((result, self._take_array(node) if name in self._uniform else name))
-        scalars = tuple((name, node.aval.dtype) for name, node in self.scalars.items())
+        scalars = tuple(
+            (name, node.aval.dtype) for name, node in (self.scalars | self.factors).items()
+        )
         self.program = Program(scalars, tuple(self._instructions), tuple(results))
 
     @property
@@ -84,12 +89,23 @@ class Tail:
     def _is_scalar(self, node: Node) -> bool:
         return node.aval.size == 1 and node.aval.dtype in (self._dtype, bool)
 
+    def _is_factor(self, node: Node) -> bool:
+        by_layer = (*self._shape[:1], *[1] * (len(self._shape) - 1))
+        if node.aval.dtype != self._dtype or not node.aval.shape == by_layer != self._shape:
+            return False
+        while node.operation in _REARRANGES:
+            node = node.inputs[0]
+        return not node.step
+
     def _is_elementwise(self, node: Node) -> bool:
         if not node.inputs or node in self._stored:
             return False
         if node.aval.shape != self._shape or node.aval.size <= 1:
             return False
-        fits = all(x.aval.shape == self._shape or self._is_scalar(x) for x in node.inputs)
+        fits = all(
+            x.aval.shape == self._shape or self._is_scalar(x) or self._is_factor(x)
+            for x in node.inputs
+        )
         return fits and _is_in_programs(node, self._dtype)
 
     def _take_array(self, node: Node) -> str:
@@ -110,6 +126,10 @@ class Tail:
         elif self._is_scalar(node):
             name = f"scalar{len(self.scalars)}"
             self.scalars[name] = node
+            self._uniform.add(name)
+        elif self._is_factor(node):
+            name = f"factor{len(self.factors)}"
+            self.factors[name] = node
             self._uniform.add(name)
         elif depth < _DEEPEST and self._is_elementwise(node):
             inputs = tuple(self._visit(x, depth + 1) for x in node.inputs)

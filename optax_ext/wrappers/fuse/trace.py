@@ -12,13 +12,13 @@ from optax_ext._driver.listener import current
 from optax_ext._driver.plan import Leaves
 from optax_ext._frontend.options import Extra
 from optax_ext._frontend.row_grad import RowGrad
-from optax_ext._frontend.trees import Leaf, PyTree, is_array, is_inexact
-from optax_ext._step.application import Application
+from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
 from optax_ext._step.rates import rates_used
 from optax_ext._step.rehearsal import usage_in
 from optax_ext.formats.floats import widened
 from optax_ext.wrappers.fuse.program import OPERATIONS
-from optax_ext.wrappers.inner import shardings_of, visible, with_old_entries, with_zeros
+from optax_ext.wrappers.fuse.state import Stored
+from optax_ext.wrappers.inner import application_within, visible, with_old_entries, with_zeros
 from pallas_kernels.graph import Graph, Node
 from pallas_kernels.jax_internals import Equation, equations
 
@@ -39,7 +39,7 @@ def _is_worth_opening(call: Equation) -> bool:
 class Entry(NamedTuple):
     """An array of the wrapped transformation's state."""
 
-    stored: Leaf
+    stored: Stored
     old: Node
     new: Node
     owner: int | None
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
 
     @property
     def is_narrowed(self) -> bool:
-        return self.stored.dtype != self.old.aval.dtype
+        return self.stored.array.dtype != self.old.aval.dtype
 
 
 class Trace:
@@ -90,14 +90,9 @@ class Trace:
         params = weights.tree.build(
             exact.get(i, visible(x)) for i, x in enumerate(weights.tree.leaves)
         )
-        application = Application(
-            tx=self._tx,
-            grads=with_zeros(self.gradients, grads),
-            state=state,
-            params=params if weights.has_params else None,
-            shardings=shardings_of(weights),
-            extra=self._extra,
-        )
+        seen = params if weights.has_params else None
+        dense = with_zeros(self.gradients, grads)
+        application = application_within(self._tx, dense, state, seen, self._extra)
         updates, new, calls = application.update()
         if any(call.lazy for call in calls) and any(isinstance(x, RowGrad) for x in weights.grads):
             raise ValueError("fuse makes a RowGrad dense. Keep a lazy optimizer outside of it.")
@@ -114,19 +109,19 @@ class Trace:
         rates = rates_used(state, new, calls) if current.get().measures else ()
         return changes, new, rates
 
-    def entries(self, stored: PyTree) -> dict[jax.tree_util.KeyPath, Entry]:
-        """By their paths, the arrays that both the `stored` state and the new one have."""
+    def entries(self, stored: Mapping[Name, Stored]) -> dict[Name, Entry]:
+        """The arrays that both the `stored` state and the new one have."""
         tree = self.weights.tree
-        new_nodes = dict(jax.tree.leaves_with_path(self.new_state))
+        new_nodes = Tree.of(self.new_state).by_name
         olds = jax.tree.leaves_with_path(self.old_state)
         entries = {}
-        for (path, old), x, owner in zip(
-            olds, jax.tree.leaves(stored), tree.owners(stored), strict=True
-        ):
-            if (new := new_nodes.get(path)) is None:
+        for (path, old), owner in zip(olds, tree.owners(self.old_state), strict=True):
+            name = Name.of(path)
+            if (new := new_nodes.get(name)) is None:
                 continue
             is_stable = (old.aval.shape, old.aval.dtype) == (new.aval.shape, new.aval.dtype)
             fits = owner is not None and np.shape(tree.leaves[owner]) == old.aval.shape != ()
-            is_owned = fits and is_stable and is_inexact(x)
-            entries[path] = Entry(jnp.asarray(x), old, new, owner if is_owned else None)
+            is_owned = fits and is_stable and jnp.issubdtype(old.aval.dtype, jnp.inexact)
+            own = stored[name]._replace(array=jnp.asarray(stored[name].array))
+            entries[name] = Entry(own, old, new, owner if is_owned else None)
         return entries

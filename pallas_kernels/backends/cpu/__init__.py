@@ -103,9 +103,7 @@ def _update(tasks: Sequence[Task], scalars: Scalars, *, in_place: bool) -> list[
     signature = _signature(tasks[0], scalars)
     operands, results = signature.operands, signature.results
     types = [
-        jax.ShapeDtypeStruct(task.blocks[x.name].shape if x.per_block else task.shape, x.dtype)
-        for task in tasks
-        for x in results
+        jax.ShapeDtypeStruct(task.result_shape(x.name), x.dtype) for task in tasks for x in results
     ]
     aliases = {
         member * len(operands) + operand: member * len(results) + result

@@ -24,7 +24,7 @@ from pallas_kernels.backends.cpu.geometry import CHUNK, Geometry
 from pallas_kernels.backends.cpu.instructions import F64, TYPES
 from pallas_kernels.backends.cpu.tiles import TilesFunction
 from pallas_kernels.backends.cpu.trace import Array, Scalar, Signature
-from pallas_kernels.task import BLOCK, ENABLED
+from pallas_kernels.task import BLOCK, ENABLED, LAYER
 
 
 def buffer_data(code: Builder, buffers: ir.Value, position: ir.Value) -> ir.Value:
@@ -79,7 +79,24 @@ class _ChunkFunction:
             return code.icmp_unsigned("!=", code.load(address, typ=I8), I8(0))
         return code.load(address, typ=kind)
 
-    def _pointers(self, element: ir.Value, block: ir.Value) -> list[ir.Value]:
+    def _first_line_of_layer(self) -> ir.Value:
+        if not any(array.is_stacked for array in self.arrays):
+            return I64(0)
+        code = self.code
+        lines = code.udiv(
+            self._geometry("tiles"), code.ceil_div(self._geometry("width"), self.tile)
+        )
+        return code.mul(code.sext(self.scalars[LAYER], I64), lines)
+
+    def _position(self, array: Array, line: ir.Value, column: ir.Value) -> ir.Value:
+        code, width = self.code, self._geometry("width")
+        if array.is_stacked:
+            line = code.add(line, self._first_line_of_layer())
+        if array.per_block:
+            width, column = code.ceil_div(width, BLOCK), code.udiv(column, I64(BLOCK))
+        return code.add(code.mul(line, width), column)
+
+    def _pointers(self, line: ir.Value, column: ir.Value) -> list[ir.Value]:
         """Where each operand and each result holds this element. Sums gather on the stack."""
         code, signature = self.code, self.signature
 
@@ -88,7 +105,7 @@ class _ChunkFunction:
             return [
                 code.offset(
                     buffer_data(code, buffers, code.add(own, I64(first + position))),
-                    block if array.per_block else element,
+                    self._position(array, line, column),
                     array.dtype.itemsize,
                 )
                 for position, array in enumerate(arrays)
@@ -111,10 +128,10 @@ class _ChunkFunction:
         return code.trunc(index.get(), I32)
 
     def _stretch(self, line: ir.Value, column: ir.Value, size: ir.Value) -> _Stretch:
-        code, width = self.code, self._geometry("width")
-        element = code.add(code.mul(line, width), column)
-        block = code.add(code.mul(line, code.ceil_div(width, BLOCK)), code.udiv(column, I64(BLOCK)))
-        return _Stretch(size, self._index(element), self._pointers(element, block))
+        code = self.code
+        line_overall = code.add(line, self._first_line_of_layer())
+        element = code.add(code.mul(line_overall, self._geometry("width")), column)
+        return _Stretch(size, self._index(element), self._pointers(line, column))
 
     def _walk(self, number: ir.Value) -> None:
         """Goes through the chunk's tiles, line by line."""

@@ -19,6 +19,7 @@ class Array(NamedTuple):
     name: str
     dtype: np.dtype
     per_block: bool = False
+    is_stacked: bool = False
 
 
 class Scalar(NamedTuple):
@@ -50,7 +51,10 @@ class Signature:
     def of(
         cls, task: Task, scalars: Scalars, tuning: Tuning, *, adds_up: bool = False
     ) -> "Signature":
-        operands = (Array(name, x.dtype, name in task.blocks) for name, x in task.operands.items())
+        operands = (
+            Array(name, x.dtype, name in task.blocks, name in task.stacked)
+            for name, x in task.operands.items()
+        )
         numbers = (Scalar(name, x.dtype, x.ndim > 0) for name, x in scalars.items())
         return cls(task.body, tuple(sorted(operands)), tuple(sorted(numbers)), adds_up, tuning)
 
@@ -101,6 +105,9 @@ def _trace(signature: Signature) -> tuple[Graph, tuple[Array, ...]]:
     operands = {x.name: kind((1 if x.per_block else BLOCK,), x.dtype) for x in signature.operands}
     scalars = {x.name: kind((), x.dtype) for x in signature.scalars}
     graph = Graph(on_block, operands, scalars, kind((BLOCK,), np.int32))
-    per_block = {x.name for x in signature.operands if x.per_block}
-    results = (Array(name, x.aval.dtype, name in per_block) for name, x in graph.outputs.items())
+    replaced = {x.name: x for x in signature.operands}
+    results = (
+        replaced.get(name, Array(name, x.aval.dtype))._replace(dtype=x.aval.dtype)
+        for name, x in graph.outputs.items()
+    )
     return graph, tuple(results)

@@ -38,6 +38,8 @@ def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
         return f"ragged blocks need at least {WARPS} rows and {BLOCK} columns"
     if _is_ragged(task) and task.shape[-1] * ragged.ROWS >= 2**31:
         return "its rows end within a block, and are too long for 32-bit strides"
+    if task.stacked and not _is_ragged(task) and task.size % flat.LOAD_BYTES:
+        return f"its layers are no multiple of {flat.LOAD_BYTES} elements, and so are not aligned"
     return limits.foreign_dtype(task)
 
 

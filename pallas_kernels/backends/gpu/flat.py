@@ -23,7 +23,7 @@ from pallas_kernels.task import BLOCK, Arrays, Source, Task, Tile, row_major_str
 
 T = TypeVar("T")
 
-_LOAD_BYTES = 16
+LOAD_BYTES = 16
 _LOADS_PER_THREAD = 2
 _LOADS_PER_THREAD_IN_A_SUM = 8  # A sum has one operand, so it needs more loads in flight.
 _MOST_TASKS = 40
@@ -76,8 +76,8 @@ class _Cut:
 def _thread_share(task: Task, loads: int) -> tuple[int, int]:
     """The elements that a thread takes, and how many of them are neighbours."""
     itemsizes = [x.dtype.itemsize for x in task.elements.values()]
-    vector = _LOAD_BYTES // min(itemsizes)
-    return max(vector, loads * _LOAD_BYTES // max(itemsizes)), vector
+    vector = LOAD_BYTES // min(itemsizes)
+    return max(vector, loads * LOAD_BYTES // max(itemsizes)), vector
 
 
 def _plan(tasks: Sequence[Task], loads: int) -> list[tuple[_Cut, tiling.Pass]]:
@@ -97,7 +97,7 @@ def _flat_shape(task: Task) -> tuple[int, ...]:
 
 
 def _flatten(task: Task) -> Arrays:
-    elements = {name: x.reshape(_flat_shape(task)) for name, x in task.elements.items()}
+    elements = {name: x.reshape(-1, *_flat_shape(task)[1:]) for name, x in task.elements.items()}
     return elements | {name: x.ravel() for name, x in task.blocks.items()}
 
 
@@ -142,10 +142,7 @@ def update(
 ) -> list[Arrays]:
     written = _update([_shapeless(task) for task in tasks], table, numbers, **mode)
     return [
-        {
-            name: x.reshape(task.blocks[name].shape if name in task.blocks else task.shape)
-            for name, x in results.items()
-        }
+        {name: x.reshape(task.result_shape(name)) for name, x in results.items()}
         for task, results in zip(tasks, written, strict=True)
     ]
 
@@ -166,15 +163,21 @@ def _update(
     def kernel(program: jax.Array, words: Any, numbers: Any, inputs: Any, *outputs: Any) -> None:
         enabled = table.is_enabled(words)
 
+        layer = table.layer(words).astype(position_dtype) if first.stacked else None
+
+        def in_stack(member: int, start: jax.Array) -> jax.Array:
+            return start if layer is None else start + layer * tasks[member].size
+
         def work(cut: _Cut, tiles: tiling.Pass) -> None:
             def load(member: int, start: jax.Array) -> tuple[Arrays, jax.Array, jax.Array]:
                 refs = inputs[member] | overwritten[member]
-                index = start if first.strides is None else cut.index(tasks[member], start)
-                return (
-                    {k: cut.load(ref, start) for k, ref in refs.items()},
-                    index,
-                    jnp.int32(member),
-                )
+                overall = in_stack(member, start)
+                index = start if first.strides is None else cut.index(tasks[member], overall)
+                values = {
+                    name: cut.load(ref, overall if name in first.stacked else start)
+                    for name, ref in refs.items()
+                }
+                return values, index, jnp.int32(member)
 
             own = _OwnArray(program, tiles, position_dtype)
             values, index, member = own.apply(load)
@@ -186,7 +189,7 @@ def _update(
 
             def store(member: int, start: jax.Array) -> None:
                 for name, ref in (overwritten[member] | outputs[member]).items():
-                    memory.store(cut.window(ref, start), new[name])
+                    memory.store(cut.window(ref, in_stack(member, start)), new[name])
 
             own.apply(store)
 

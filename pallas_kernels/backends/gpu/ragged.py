@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels.backends.gpu import memory
 from pallas_kernels.backends.gpu.memory import WARPS
 from pallas_kernels.backends.scalar_table import ScalarTable
-from pallas_kernels.task import BLOCK, Arrays, Task
+from pallas_kernels.task import BLOCK, LAYER, Arrays, Task
 
 ROWS = 32
 
@@ -34,7 +34,7 @@ def update(
     position_dtype = memory.position_dtype([task])
 
     results = task.result_dtypes(table.example())
-    arrays = {name: x.reshape(height, -1) for name, x in task.operands.items()}
+    arrays = {name: x.reshape(-1, x.shape[-1]) for name, x in task.operands.items()}
     overwritten, read_only, fresh = memory.places(
         arrays, results, (height, width), in_place=in_place
     )
@@ -47,8 +47,11 @@ def update(
         columns = left + memory.iota((tall, BLOCK), 1, layout)
         own = (rows >= i * tall) & (columns >= j * BLOCK)
 
+        above = scalars[LAYER] * height if task.stacked else 0
+
         def window(name: str, ref: Any) -> Any:
-            return ref.at[pl.ds(top, tall), j if name in task.blocks else pl.ds(left, BLOCK)]
+            first_row = top + above if name in task.stacked else top
+            return ref.at[pl.ds(first_row, tall), j if name in task.blocks else pl.ds(left, BLOCK)]
 
         def load(name: str, ref: Any) -> jax.Array:
             return memory.load(
@@ -58,7 +61,7 @@ def update(
         old = {name: load(name, ref) for name, ref in sources.items()}
 
         def index() -> jax.Array:
-            return memory.strided(task, rows.astype(position_dtype) * width + columns)
+            return memory.strided(task, (rows + above).astype(position_dtype) * width + columns)
 
         whole = memory.blocks_tile(tall, layout, index)
         tile = whole._replace(block_max=lambda x: whole.block_max(jnp.where(own, x, 0)))
@@ -87,4 +90,4 @@ def update(
     with memory.allowing(position_dtype):
         written = run(table.words, number, read_only)
     written |= {name: jax.freeze(ref) for name, ref in overwritten.items()}
-    return {name: x.reshape(*task.shape[:-1], -1) for name, x in written.items()}
+    return {name: x.reshape(task.result_shape(name)) for name, x in written.items()}

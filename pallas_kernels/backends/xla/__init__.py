@@ -35,10 +35,19 @@ def _steers(target: Target) -> bool:
     return target.platform == "cpu" and not target.partitioned
 
 
+def after(scalar: jax.Array, arrays: Sequence[jax.Array], target: Target) -> jax.Array:
+    """The scalar, which on CPU is not known before the arrays are. Elsewhere, use a barrier."""
+    whole = [x for x in arrays if x.size and not any(jax.typeof(x).sharding.spec)]
+    if not _steers(target) or not whole:
+        return scalar
+    return jnp.where(ordering.true_after(whole), scalar, jnp.zeros_like(scalar))
+
+
 def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
     def run_one(task: Task) -> Arrays:
         is_large = isinstance(task.size, int) and task.size >= ordering.FEWEST_TO_ORDER
-        how = ordering.evaluate_in_order if is_large and _steers(target) else _evaluate
+        is_ordered = is_large and _steers(target) and not task.stacked
+        how = ordering.evaluate_in_order if is_ordered else _evaluate
         return how(task.anonymous(), of_task(scalars, task.number))
 
     return [run_one(task) for task in tasks]

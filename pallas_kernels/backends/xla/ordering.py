@@ -20,7 +20,7 @@ FEWEST_TO_ORDER = 2**16
 """Smaller arrays stay in the cache, where a copy costs less than compiling an order does."""
 
 
-def _true_after(arrays: Iterable[jax.Array]) -> jax.Array:
+def true_after(arrays: Iterable[jax.Array]) -> jax.Array:
     """True, which XLA cannot compute before the arrays exist."""
     corners = [x[(0,) * x.ndim] for x in arrays]
     bits = [(x != jnp.zeros_like(x)).astype(jnp.int32) for x in corners]
@@ -29,7 +29,7 @@ def _true_after(arrays: Iterable[jax.Array]) -> jax.Array:
 
 def computed_once(scalar: jax.Array) -> jax.Array:
     """The scalar, which XLA then stores, rather than compute in each loop that reads it."""
-    return lax.div(scalar, _true_after([scalar]).astype(scalar.dtype))
+    return lax.div(scalar, true_after([scalar]).astype(scalar.dtype))
 
 
 def _operands_read(graph: Graph, *, through_results: bool) -> dict[str, set[str]]:
@@ -66,6 +66,6 @@ def evaluate_in_order(task: Task, scalars: Scalars) -> Arrays:
     first = {name: x for name, x in evaluate(task, scalars).items() if name not in last}
     if not first or not last:
         return evaluate(task, scalars)
-    done = _true_after(first.values())
+    done = true_after(first.values())
     waiting = {name: jnp.where(done, x, jnp.zeros((), x.dtype)) for name, x in scalars.items()}
     return evaluate(task, waiting) | first

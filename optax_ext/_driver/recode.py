@@ -1,0 +1,44 @@
+"""Between a leaf's stored slots and plain floats, outside of any update."""
+
+import functools
+
+import jax
+
+from optax_ext._driver import jobs
+from optax_ext._driver.plan import Plan
+from optax_ext._driver.scalars import StepScalars
+from optax_ext.formats.floats import widened
+from optax_ext.formats.storage import Formats
+from optax_ext.formats.weight import MASTER
+from pallas_kernels.dispatch import Request
+from pallas_kernels.sharding import Placement
+from pallas_kernels.task import Arrays, Body, Scalars, Tile
+
+
+def _on_shards(body: Body, formats: Formats, arrays: Arrays, results: tuple[str, ...]) -> Arrays:
+    like = arrays[formats.slots[0][0].name]
+    dtype = formats.weight.dtype
+    plan = Plan(
+        position=0, shape=like.shape, dtype=dtype, update_dtype=dtype, placement=Placement.of(like)
+    )
+    return jobs.run([jobs.Job(plan, arrays, body, results)], StepScalars({}), Request("xla"))[0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def decoded(formats: Formats, stored: Arrays) -> Arrays:
+    def body(stored: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+        return formats.decode(stored, tile)
+
+    return _on_shards(body, formats, stored, tuple(slot.name for slot, _ in formats.slots))
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def encoded(formats: Formats, values: Arrays) -> Arrays:
+    """Rounds to nearest."""
+
+    def body(values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+        wide = {name: x.astype(widened(formats.weight.dtype)) for name, x in values.items()}
+        return formats.encode(wide, None, tile, {})
+
+    shape = values[formats.slots[0][0].name].shape
+    return _on_shards(body, formats, values, tuple(formats.layout(shape).keys() - {MASTER}))

@@ -1,0 +1,91 @@
+"""`value_and_step`: updates each stacked layer inside the backward scan.
+
+`trace` records the ordinary step, with placeholders for the driver's jobs. `plan` finds the jobs
+whose gradient comes straight from a scan, and `loop` rebuilds that scan with the jobs inside it.
+`execution` then runs everything else as it was traced.
+"""
+
+import functools
+import warnings
+from collections.abc import Callable
+
+import jax
+import optax
+
+from optax_ext._driver.eager import is_traced
+from optax_ext._frontend import checks
+from optax_ext._frontend.trees import PyTree
+from optax_ext._step.early.execution import execute
+from optax_ext._step.early.plan import EarlyPlan
+from optax_ext._step.early.trace import StepTrace
+from optax_ext._step.step import step, step_with_metrics
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(
+        f"value_and_step updates no leaf early, and so saves no memory: {reason}.", stacklevel=3
+    )
+
+
+def value_and_step(
+    loss_fn: Callable[..., PyTree],
+    tx: optax.GradientTransformation,
+    *,
+    has_aux: bool = False,
+    with_metrics: bool = False,
+) -> Callable[..., tuple[PyTree, ...]]:
+    """`jax.value_and_grad` and then `step`, without storing the gradients of stacked layers.
+
+    Where the loss scans over stacked layers, each layer is updated inside the backward scan. The
+    results are those of the ordinary step, which any other leaf takes. If `tx` needs the global
+    norm, a further backward pass finds it first. Call the result under `jax.jit`, and donate the
+    parameters and the state. `explain` shows what it does with each leaf.
+
+    Args:
+        loss_fn: A function of the parameters and then any other arguments.
+        tx: Any Optax transformation.
+        has_aux: As for `jax.value_and_grad`.
+        with_metrics: Add the dict of `step_with_metrics` as a fourth result.
+
+    Returns:
+        A function `(params, state, *args, **extra) -> (value, params, state)`. It passes `args` to
+        `loss_fn`, and `extra` to `step`.
+
+    Examples:
+        >>> import jax, jax.numpy as jnp, optax_ext
+        >>> def loss(layers, x):
+        ...     return jax.lax.scan(lambda x, w: (x @ w, None), x, layers)[0].sum()
+        >>> tx, params = optax_ext.adam(0.25), jnp.ones((3, 2, 2))
+        >>> train_step = jax.jit(optax_ext.value_and_step(loss, tx), donate_argnums=(0, 1))
+        >>> value, params, state = train_step(params, tx.init(params), jnp.ones(2))
+        >>> print(value, f"{params.max():.2f}")
+        16.0 0.75
+    """
+    if not callable(loss_fn) or not callable(getattr(tx, "update", None)):
+        raise TypeError(
+            "value_and_step takes the loss function first, and then a transformation such as "
+            "optax_ext.adamw(1e-3)."
+        )
+    value_and_grad = jax.value_and_grad(loss_fn, has_aux=checks.flag("has_aux", has_aux))
+    apply = step_with_metrics if checks.flag("with_metrics", with_metrics) else step
+
+    def train_step(
+        params: PyTree, state: PyTree, *args: object, **extra: PyTree
+    ) -> tuple[PyTree, ...]:
+        backward = functools.partial(value_and_grad, params, *args)
+
+        def update(grads: PyTree) -> tuple[PyTree, ...]:
+            return apply(tx, grads, state, params, **extra)
+
+        if is_traced(params, state, args, extra):
+            trace = StepTrace(backward, update)
+            plan = EarlyPlan(trace)
+            if plan.loops:
+                return execute(trace, plan)
+            _warn(plan.main_reason())
+        else:
+            _warn("it has to run under jax.jit, with the parameters and the state donated")
+        value, grads = backward()
+        return value, *update(grads)
+
+    return train_step

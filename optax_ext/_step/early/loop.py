@@ -1,0 +1,109 @@
+"""A backward scan, rebuilt so that each layer's gradient goes straight into its jobs."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from optax_ext._driver import jobs
+from optax_ext._driver.jobs import Job
+from optax_ext._frontend.trees import PyTree, is_inexact
+from optax_ext._step.early.plan import Call, LoopPlan, Use
+from pallas_kernels import dispatch
+from pallas_kernels.graph import Node, Step
+from pallas_kernels.task import Arrays
+
+
+def values_of(nodes: PyTree) -> PyTree:
+    return jax.tree.map(lambda node: node.value, nodes)
+
+
+def _by_call(uses: Sequence[Use]) -> dict[Call, list[Use]]:
+    groups: dict[Call, list[Use]] = {}
+    for use in uses:
+        groups.setdefault(use.call, []).append(use)
+    return groups
+
+
+def _layer_job(use: Use, gradients: Mapping[Node, jax.Array], written: Arrays) -> Job:
+    source, *conversions = use.path
+    grad = gradients[source][None]
+    for node in conversions:
+        grad = grad.astype(node.aval.dtype)
+    job = values_of(use.job)
+    return dataclasses.replace(
+        job,
+        plan=dataclasses.replace(job.plan, grad=grad),
+        arrays=job.arrays | written,
+        in_one_layer=use.call.updates,
+    )
+
+
+class Loop:
+    def __init__(self, step: Step, plan: LoopPlan) -> None:
+        self._step = step
+        self._scan = plan.scan
+        self._plan = plan
+        self.readings = [use for use in plan.uses if not use.call.updates]
+        self.updates = [use for use in plan.uses if use.call.updates]
+        self.sums: dict[Call, Arrays] = {}
+        self.written: dict[Use, Arrays] = {}
+
+    def first_pass(self) -> None:
+        """Gives the scan's results their values. It updates too, unless that has to wait."""
+        updates = [] if self._plan.runs_twice else self.updates
+        carry, kept = self._run(self.readings, updates, self._plan.kept)
+        nodes = [*self._step.outputs[: self._scan.carries], *self._plan.kept]
+        for node, value in zip(nodes, [*carry, *kept], strict=True):
+            node.value = value
+
+    def second_pass(self) -> None:
+        self._run(readings=[], updates=self.updates, kept=[])
+
+    def _run(
+        self, readings: Sequence[Use], updates: Sequence[Use], kept: Sequence[Node]
+    ) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
+        scan, inputs = self._scan, self._step.inputs
+        constants = values_of(inputs[: scan.constants])
+        first_carry = values_of(inputs[scan.constants : scan.constants + scan.carries])
+        sliced = inputs[scan.constants + scan.carries :]
+        overwritten = [{k: use.job.arrays[k] for k in use.job.results} for use in updates]
+        sources = list(dict.fromkeys(use.path[0] for use in (*readings, *updates)))
+
+        def run_layer(carried: PyTree, layer: jax.Array) -> PyTree:
+            carry, arrays = carried
+            # A layer is read before it is updated. Read from the old array, it would cost a copy.
+            current = dict(zip(jax.tree.leaves(overwritten), jax.tree.leaves(arrays), strict=True))
+            stacks = (current.get(node, node.value) for node in sliced)
+            slices = [lax.dynamic_index_in_dim(x, layer, keepdims=False) for x in stacks]
+            outputs = scan.body(*constants, *carry, *slices)
+            carry = list(outputs[: scan.carries])
+            stacked = [outputs[node.position] for node in kept]
+            grads = [outputs[node.position] for node in sources]
+            # Without the barrier, XLA may read a weight after its update, and so has to copy it.
+            carry, stacked, grads, arrays = lax.optimization_barrier(
+                (carry, stacked, grads, arrays)
+            )
+            gradients = dict(zip(sources, grads, strict=True))
+            sums = [
+                jobs.total([_layer_job(use, gradients, {}) for use in uses], call.request)
+                for call, uses in _by_call(readings).items()
+            ]
+            computed = list(filter(is_inexact, (*carry, *stacked, *grads)))
+            written = dict(zip(updates, arrays, strict=True))
+            for call, uses in _by_call(updates).items():
+                own = [_layer_job(use, gradients, written[use]) for use in uses]
+                scalars = values_of(call.scalars).of_jobs([use.number for use in uses])
+                late = dispatch.after(layer, computed, call.request)
+                results = jobs.run(own, scalars._replace(layer=late), call.request)
+                written.update(zip(uses, results, strict=True))
+            return (carry, list(written.values())), (stacked, sums)
+
+        layers = jnp.arange(scan.options["length"], dtype=jnp.int32)
+        first = list(first_carry), values_of(overwritten)
+        (carry, arrays), (stacked, sums) = lax.scan(run_layer, first, layers, **scan.options)
+        self.written.update(zip(updates, arrays, strict=True))
+        self.sums.update(zip(_by_call(readings), jax.tree.map(jnp.sum, sums), strict=True))
+        return carry, stacked

@@ -125,6 +125,16 @@ def _fused(shapes: trees.Shapes, tx: Any, *, beside_own: bool = False) -> Conten
     return contenders
 
 
+def _fused_in_8_bits(shapes: trees.Shapes, tx: Any) -> Contenders:
+    """With bfloat16 weights, beside float32 Optax."""
+    contenders = {"optax": _contender(update_and_apply, tx, *random_arrays(shapes, "float32"))}
+    masters = {"optax_ext": "int8", "optax_ext float32 master": "float32", "optax_ext no master": None}
+    for name, master in masters.items():
+        ours = optax_ext.fuse(tx, state_dtype="int8", master_weights=master)
+        contenders[name] = _contender(optax_ext.step, ours, *random_arrays(shapes, "bfloat16"))
+    return contenders
+
+
 def _window(shapes: trees.Shapes, every: int) -> Contenders:
     arrays = random_arrays(shapes, "float32")
     theirs = optax.MultiSteps(optax.adamw(RATE), every)
@@ -218,6 +228,7 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
     yield "GPT-2, a window of 4", bind(_window, trees.GPT2, 4)
     for name, tx in FUSED.items():
         yield f"GPT-2, fused {name}", bind(_fused, trees.GPT2, tx, beside_own=name == "adamw")
+    yield "GPT-2, fused lion, 8-bit state", bind(_fused_in_8_bits, trees.GPT2, FUSED["lion"])
     for tree, shapes in every.items():
         for rule in ("AMSGrad", "Adadelta"):
             for dtype in ("float32", "bfloat16"):

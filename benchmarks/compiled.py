@@ -3,8 +3,9 @@
 import functools
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import optax
@@ -79,7 +80,7 @@ def launches(compiled: Any) -> list[str]:
     for line in lines:
         if header := re.match(r"(?:ENTRY )?%([\w.-]+) \(", line):
             name = header[1]
-        elif name not in inner and re.search(r" (fusion|custom-call|copy)\(", line):
+        elif name not in inner and re.search(r" (fusion|fusion-start|custom-call|copy)\(", line):
             found.append(line)
     return [line for line in found if "AllocateBuffer" not in line]
 
@@ -95,28 +96,37 @@ def temporary_bytes_per_parameter(compiled: Any, params: Any) -> float:
     return compiled.memory_analysis().temp_size_in_bytes / size
 
 
-def _arrays(types: str) -> list[tuple[int, list[int]]]:
-    """The bytes of an element and the shape, of each array that the text names."""
-    found = re.findall(r"(?:pred|[a-z]+(\d+))\[([\d,]*)\]", types)
-    return [(int(bits or 8) // 8, [int(x) for x in sides.split(",") if x]) for bits, sides in found]
+class _Array(NamedTuple):
+    dtype: str
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * int(re.sub(r"\D", "", self.dtype) or 8) // 8
 
 
-def _arrays_of_launches(compiled: Any, lines: list[str]) -> list[list[tuple[int, list[int]]]]:
+def _arrays(types: str, *, with_side: int | None = None) -> list[_Array]:
+    found = re.findall(r"(pred|[a-z]+\d+)\[([\d,]*)\]", types)
+    shapes = ((dtype, [int(x) for x in sides.split(",") if x]) for dtype, sides in found)
+    return [_Array(x, math.prod(shape)) for x, shape in shapes if with_side in (None, *shape)]
+
+
+def _results_and_operands(compiled: Any, lines: list[str]) -> Iterator[tuple[list[_Array], ...]]:
     types = dict(re.findall(r"%([\w.-]+) = (.*?) [a-z][\w-]*\(", compiled.as_text()))
-    found = []
     for line in lines:
         result, operands = re.search(r" = (.*?) [a-z][\w-]*\((.*?)\)(?:,|$)", line).groups()
         # cuBLAS returns its workspace as a second result.
         result = result.rpartition(", s8[")[0] or result if "cublas" in line else result
+        if " fusion-start(" in line:  # Its type repeats those of its operands first.
+            result = result.partition("), ")[2]
         names = re.findall(r"%([\w.-]+)", operands)
-        found.append(_arrays(" ".join([result, *(types[name] for name in names)])))
-    return found
+        yield _arrays(result), _arrays(" ".join(types[name] for name in names))
 
 
 def bytes_moved(compiled: Any, only: list[str] | None = None) -> int:
     """The bytes of the operands and results of every launch. A loop's launches count once."""
-    each = _arrays_of_launches(compiled, only or launches(compiled))
-    return sum(itemsize * math.prod(shape) for arrays in each for itemsize, shape in arrays)
+    each = _results_and_operands(compiled, only or launches(compiled))
+    return sum(x.nbytes for results, operands in each for x in results + operands)
 
 
 def bytes_moved_by_layer(compiled: Any, layers: int) -> int:
@@ -124,20 +134,21 @@ def bytes_moved_by_layer(compiled: Any, layers: int) -> int:
 
     In a round, a launch touches one layer of a stacked array, unless it is a copy.
     """
-    text = compiled.as_text()
+    text, lines, ours = compiled.as_text(), launches(compiled), kernels(compiled)
     loops = re.findall(r" = (\(.*\)) while\(.*body=%([\w.-]+)", text)
-    carried = (shape for types, _ in loops for _, shape in _arrays(types))
-    stacked = {math.prod(shape) for shape in carried if shape[:1] == [layers]}
+    carried = {x for types, _ in loops for x in _arrays(types, with_side=layers)}
     bodies = (re.search(rf"^%{re.escape(name)} .*?^}}", text, re.M | re.S)[0] for _, name in loops)
     looped = {line for body in bodies for line in body.splitlines()}
-    lines = launches(compiled)
     total = 0
-    for line, arrays in zip(lines, _arrays_of_launches(compiled, lines), strict=True):
-        for itemsize, shape in arrays:
-            is_sliced = math.prod(shape) in stacked and not re.search(r"%copy| copy\(", line[:60])
-            total += (
-                itemsize * math.prod(shape) * (layers if line in looped and not is_sliced else 1)
-            )
+    for line, (results, operands) in zip(
+        lines, _results_and_operands(compiled, lines), strict=True
+    ):
+        is_copy = "copy" in line.partition("=")[0]
+        stacked = results if line in ours else () if is_copy else carried
+        if line not in ours:  # To write a layer in place, it need not read the old one.
+            operands = [x for x in operands if x not in stacked or x not in results]
+        rounds = layers if line in looped else 1
+        total += sum(x.nbytes * (1 if x in stacked else rounds) for x in results + operands)
     return total
 
 

@@ -35,6 +35,10 @@ def fused_modes(name: str) -> dict[str, tuple[str, Any]]:
         "Optax, float32": ("float32", factory),
         "Optax, bfloat16": ("bfloat16", factory),
         "fused, bfloat16": ("bfloat16", lambda rate: optax_ext.fuse(factory(rate))),
+        "fused, bfloat16, 8-bit state": (
+            "bfloat16",
+            lambda rate: optax_ext.fuse(factory(rate), state_dtype="int8"),
+        ),
     }
 
 

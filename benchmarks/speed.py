@@ -18,6 +18,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+import optax_ext
 from benchmarks.cases import AGAIN, all_cases
 from benchmarks.contenders import JaxContender, interleave, torch_is_usable
 from benchmarks.machine import RESULTS, describe
@@ -73,6 +74,8 @@ def main() -> None:
     minutes = args.minutes or (math.inf if platform == "cpu" else ACCELERATOR_MINUTES)
     deadline, output = time.monotonic() + 60 * minutes, args.output or RESULTS / f"{platform}.json"
     bandwidth = copy_bandwidth()
+    # The kernel's self-check runs once in a process, and belongs to no case's compile time.
+    optax_ext.explain(optax_ext.adam(1e-3), jnp.ones((64, 64)))
     print(f"{describe()['device']}: copies at {bandwidth / 1e9:.1f} GB/s")
     if not torch_is_usable():
         print("PyTorch is missing or cannot use this device, so it is left out.")

@@ -41,12 +41,12 @@ def token_rows(text: str, tokenizer: Tokenizer, length: int) -> np.ndarray:
     """Whole paragraphs in rows of `length + 1` tokens, padded with -1. So rows differ in length."""
     rows: list[list[int]] = [[]]
     paragraphs = [f"{paragraph}\n\n" for paragraph in text.split("\n\n") if paragraph.strip()]
-    for paragraph in tokenizer.encode_batch(paragraphs, add_special_tokens=False):
+    for paragraph in tokenizer.compile().encode_batch(paragraphs, add_special_tokens=False):
         for start in range(0, len(paragraph.ids), length + 1):
             piece = paragraph.ids[start : start + length + 1]
             if len(rows[-1]) + len(piece) > length + 1:
                 rows.append([])
-            rows[-1] += piece
+            rows[-1].extend(piece)
     return np.array(
         [row + [-1] * (length + 1 - len(row)) for row in rows if len(row) > 1], np.int32
     )

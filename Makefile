@@ -37,7 +37,7 @@ reference: $(VENV)/.examples
 constraints: | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet uv
 	for version in 3.11 3.12; do \
-		extras="cpu cuda tpu examples finetune test benchmark lint"; \
+		extras="cpu cuda cuda12 tpu examples finetune test benchmark lint"; \
 		if [ $$version = 3.12 ]; then extras="$$extras compilers"; fi; \
 		$(VENV)/bin/uv pip compile pyproject.toml $$(printf -- '--extra %s ' $$extras) \
 			--quiet --upgrade --no-header --no-annotate --python-version $$version \

@@ -128,7 +128,11 @@ def _fused(shapes: trees.Shapes, tx: Any, *, beside_own: bool = False) -> Conten
 def _fused_in_8_bits(shapes: trees.Shapes, tx: Any) -> Contenders:
     """With bfloat16 weights, beside float32 Optax."""
     contenders = {"optax": _contender(update_and_apply, tx, *random_arrays(shapes, "float32"))}
-    masters = {"optax_ext": "int8", "optax_ext float32 master": "float32", "optax_ext no master": None}
+    masters = {
+        "optax_ext": "int8",
+        "optax_ext float32 master": "float32",
+        "optax_ext no master": None,
+    }
     for name, master in masters.items():
         ours = optax_ext.fuse(tx, state_dtype="int8", master_weights=master)
         contenders[name] = _contender(optax_ext.step, ours, *random_arrays(shapes, "bfloat16"))

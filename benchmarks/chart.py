@@ -45,10 +45,26 @@ def _quality(report: dict[str, Any]) -> Figure:
     return figure
 
 
+def _memory(report: dict[str, Any]) -> Figure:
+    figure = Figure((9, 3.2), layout="constrained")
+    panels = figure.subplots(1, 2, sharex=True, sharey=True)
+    for axes, (size, cases) in zip(panels, report["large_models"].items(), strict=True):
+        colours = ["tab:gray" if "Optax" in name else "tab:blue" for name in cases]
+        bars = axes.barh(list(cases), [x["peak_gigabytes"] for x in cases.values()], color=colours)
+        axes.bar_label(bars, fmt="%.0f", label_type="center", color="white")
+        axes.axvline(80, color="black", linewidth=1, linestyle="--", label="80 GB")
+        axes.set(title=size, xlabel="peak memory of a whole step, GB")
+    panels[0].invert_yaxis()
+    panels[0].legend(loc="lower right")
+    figure.suptitle("AdamW on a Llama-shaped model: compiled for an H100, and not run")
+    return figure
+
+
 def draw(path: Path) -> None:
     report = json.loads(path.read_text())
-    figure = _speed(report) if "cases" in report else _quality(report)
-    figure.savefig(path.with_suffix(".png"), dpi=90)
+    figures = {"cases": _speed, "validation_loss": _quality, "large_models": _memory}
+    (kind,) = figures.keys() & report.keys()
+    figures[kind](report).savefig(path.with_suffix(".png"), dpi=90)
 
 
 if __name__ == "__main__":

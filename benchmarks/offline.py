@@ -15,7 +15,7 @@ import jax
 import optax
 
 import optax_ext
-from benchmarks import trees
+from benchmarks import chart, large_models, trees
 from benchmarks.compiled import (
     abstract,
     bytes_moved,
@@ -60,6 +60,7 @@ def _steps_alone() -> dict[str, Any]:
         optax_ext.adamw(RATE, clip_norm=1.0, skip_nonfinite=True),
     )
     lion = optax.lion(RATE), optax_ext.fuse(optax.lion(RATE))
+    coded_lion = lion[0], optax_ext.fuse(lion[0], state_dtype="int8")
     chain = adam_chain(RATE)
     chains = clipped(chain), optax_ext.fuse(chain, clip_norm=1.0)
     cases = {
@@ -69,6 +70,7 @@ def _steps_alone() -> dict[str, Any]:
         "h100, 100 leaves": (trees.SMALL_LEAVES[:100], plain),
         "h100, 1000 leaves": (trees.SMALL_LEAVES, plain),
         "h100, GPT-2, fused lion": (trees.GPT2, lion),
+        "h100, GPT-2, fused lion in 8 bits": (trees.GPT2, coded_lion),
         "h100, 300 leaves, fused lion": (trees.SMALL_LEAVES[:300], lion),
         "h100, 1000 leaves, fused lion": (trees.SMALL_LEAVES, lion),
         "h100, GPT-2, fused and clipped chain": (trees.GPT2, chains),
@@ -122,12 +124,14 @@ def main() -> None:
         "machine": describe(),
         "compiled": _steps_alone(),
         "whole_steps": _whole_steps("h100"),
+        "large_models": large_models.measure(),
     }
     if importlib.util.find_spec("libtpu"):
         report["whole_steps"] |= _whole_steps("v5e:2x2")
     else:
         print("libtpu is not installed, so the TPU is left out.")
     (RESULTS / "offline.json").write_text(json.dumps(report, indent=1) + "\n")
+    chart.draw(RESULTS / "offline.json")
 
 
 if __name__ == "__main__":

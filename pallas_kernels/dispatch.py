@@ -167,7 +167,7 @@ def total(tasks: Sequence[Task], request: Request) -> Arrays:
 
 def after(scalar: jax.Array, arrays: Sequence[jax.Array], request: Request) -> jax.Array:
     """The scalar, for a task that must not start before these arrays are computed."""
-    return targeted(lambda _, target, *args: xla.after(*args, target), request, scalar, arrays)
+    return targeted(lambda _, *args: xla.after(*args), request, scalar, arrays)
 
 
 def foresee(

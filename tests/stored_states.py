@@ -4,6 +4,7 @@ To add one, add a name to `OPTIMIZERS` and run `python -m tests.stored_states`.
 It never replaces a file.
 """
 
+import functools
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -16,6 +17,12 @@ from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
 from tests.helpers import train
 
 FOLDER = Path(__file__).parent / "data" / "states"
+
+
+def _with_weights(tx):
+    return optax.GradientTransformation(tx.init, functools.partial(tx.update, batch_weight=3))
+
+
 OPTIMIZERS = {
     "adamw": lambda **how: optax_ext.adamw(0.01, **how),
     "amsgrad_optax": lambda **how: optax_ext.adam(
@@ -34,6 +41,15 @@ OPTIMIZERS = {
     "accumulate": lambda **how: optax_ext.accumulate(optax_ext.adamw(0.01, **how), 3),
     "fused": lambda **how: optax_ext.fuse(optax.adamw(0.01), **how),
     "fused_8_bytes": lambda **how: optax_ext.fuse(optax.adamw(0.01), **EIGHT_BYTES, **how),
+    "fused_5_bytes": lambda **how: optax_ext.fuse(optax.adamw(0.01), **FIVE_BYTES, **how),
+    "scaled_weighted_sum": lambda **how: _with_weights(
+        optax_ext.dynamic_loss_scale(
+            optax_ext.accumulate(
+                optax_ext.adamw(0.01, **how), 3, weighted=True, sum_dtype="bfloat16"
+            ),
+            initial_scale=2,
+        )
+    ),
 }
 
 

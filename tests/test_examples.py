@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 
+import optax_ext
 from optax_ext.check import __main__ as check
 from pallas_kernels import backends
 
@@ -81,6 +82,24 @@ def test_the_language_model_refuses_a_text_that_is_too_short(tmp_path):
     result = run("examples/train_lm.py", "--text", tmp_path / "short.txt")
     assert result.returncode == 2
     assert "has 9 bytes" in result.stderr
+
+
+@pytest.mark.parametrize("wrapper", ["fuse", "accumulate"])
+def test_the_fine_tuning_recipes_run_under_each_wrapper(wrapper, monkeypatch):
+    code = "\n".join(CODE.findall((ROOT / "docs/fine-tuning.md").read_text()))
+    if wrapper == "fuse":
+        code, count = re.subn(
+            r"(?m)^optimizer = .*", "optimizer = optax_ext.fuse(optax.adamw(0.02))", code
+        )
+        assert count == 1
+    for name in ("adamw", "fuse") if wrapper == "accumulate" else ():
+        factory = getattr(optax_ext, name)
+        monkeypatch.setattr(
+            optax_ext,
+            name,
+            lambda *args, f=factory, **kwargs: optax_ext.accumulate(f(*args, **kwargs), 2),
+        )
+    exec(code, {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

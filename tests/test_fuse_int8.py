@@ -9,6 +9,7 @@ from flax import nnx
 
 import optax_ext
 import optax_ext.flax
+from benchmarks.compiled import abstract, kernels, lower, temporary_bytes_per_parameter
 from optax_ext import fuse, interop
 from optax_ext.formats.log_codes import LogCodes
 from pallas_kernels.backends.xla.whole import whole_tile
@@ -142,3 +143,10 @@ def test_trains_an_nnx_model():
     for _ in range(2):
         optimizer.update(model, grads)
     assert_close(model.kernel[...], train(tx, params, [params] * 2)[0]["kernel"])
+
+
+def test_lion_is_in_place_on_an_h100(compiler):
+    params = abstract([(4096, 4096), (1001, 777)], "bfloat16", "h100")
+    compiled = lower(optax_ext.step, fuse(optax.lion(0.01), state_dtype="int8"), params).compile()
+    assert len(kernels(compiled)) == 2
+    assert temporary_bytes_per_parameter(compiled, params) < 0.1

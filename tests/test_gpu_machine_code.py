@@ -17,6 +17,7 @@ from benchmarks.compiled import devices
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
 from pallas_kernels import dispatch
 from pallas_kernels.task import Task, blocks_shape, row_major_strides
+from tests import scanned_models
 from tests.helpers import assert_identical, assert_same_up_to_ties, random_tree, train
 from tests.ptx.memory import Fault
 from tests.ptx.program import Program
@@ -36,6 +37,16 @@ CASES = {
     "8 bytes": (functools.partial(ADAMW, **EIGHT_BYTES), FLAT, "bfloat16"),
     "5 bytes": (functools.partial(ADAMW, **FIVE_BYTES), BLOCKS, "bfloat16"),
     "accumulate": (lambda **how: optax_ext.accumulate(ADAMW(**how), 2), FLAT, "float32"),
+    "8-bit fuse": (
+        functools.partial(optax_ext.fuse, optax.lion(0.01), state_dtype="int8"),
+        BLOCKS,
+        "float32",
+    ),
+    "by layer": (
+        functools.partial(ADAMW, lr_scale=np.array([1, 0.5]).reshape(2, 1, 1), **FIVE_BYTES),
+        {"whole": (2, 17, 128), "ragged": (2, 37, 77), "floats": (2, 8, 18)},
+        "bfloat16",
+    ),
     "fuse": (
         functools.partial(optax_ext.fuse, optax.lion(0.01), **EIGHT_BYTES),
         FLAT,
@@ -75,6 +86,25 @@ def test_a_step_gives_xlas_values_and_a_skip_changes_nothing(name, donates):
     assert_identical(params, args[0])
     assert optax.tree.get(state, "skipped") == 1
     assert_identical(*(arrays_of(getattr(x, "inner_state", x)) for x in (state, args[1])))
+
+
+def test_a_layer_is_updated_inside_the_backward_scan():
+    params = scanned_models.parameters("bfloat16")
+    del params["layers"]["gain"]
+    gain = {"gain": np.ones((scanned_models.LAYERS, scanned_models.WIDTH), "float32")}
+
+    def loss(params):
+        return scanned_models.plain(params | {"layers": params["layers"] | gain}, scanned_models.X)
+
+    tx, xla = (ADAMW(eps=1e-3, backend=name, **FIVE_BYTES) for name in ("gpu", "xla"))
+    args = params, tx.init(params)
+    program = Program(
+        optax_ext.value_and_step(loss, tx), args, devices(CHIP)[0], donate_argnums=(0, 1)
+    )
+    assert len(program.kernels) >= 3
+    assert_same_up_to_ties(
+        program.compile()(*args)[1:], train(xla, params, [jax.grad(loss)(params)])
+    )
 
 
 @pytest.mark.parametrize(

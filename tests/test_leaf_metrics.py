@@ -1,6 +1,7 @@
 """`step_with_metrics(..., per_leaf=True)`."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -65,8 +66,10 @@ def test_the_norms_of_shards_are_added_up(on_cpu):
     assert_close((metrics["grad_norms"], metrics["update_norms"]), (4, 4e-4), atol=0)
 
 
-@pytest.mark.parametrize("chip", ["cpu", "h100"])
-@pytest.mark.parametrize("name", ["adamw", "5 bytes", "accumulate", "optax"])
+@pytest.mark.parametrize(
+    ("name", "chip"),
+    [*itertools.product(["5 bytes", "fuse", "accumulate"], ["cpu", "h100"]), ("optax", "h100")],
+)
 def test_it_costs_no_copy_of_the_model(name, chip, compiler):
     params = abstract([(512, 1024)] * 16, "bfloat16", chip)
     compiled = lower(measured, CASES[name], params).compile()

@@ -29,6 +29,14 @@ MODES = {
         functools.partial(optax_ext.fuse, optax.radam(0.1), skip_nonfinite=True, **EIGHT_BYTES),
         "bfloat16",
     ),
+    "8-bit fuse": (
+        functools.partial(optax_ext.fuse, optax.lion(0.1), state_dtype="int8"),
+        "bfloat16",
+    ),
+    "narrow sum": (
+        lambda **how: optax_ext.accumulate(ADAMW(**how), 2, sum_dtype="bfloat16"),
+        "float32",
+    ),
     "every operation": (functools.partial(optax_ext.fuse, EVERY_OPERATION), "bfloat16"),
 }
 
@@ -48,6 +56,15 @@ def test_pallas_lowers_the_kernel(mode, shape):
     state = jax.eval_shape(tx.init, params)
     step = functools.partial(optax_ext.step, tx)
     assert "tpu_custom_call" in lowered_for_tpu(step, params, state, params)
+
+
+def test_it_lowers_for_one_layer_of_a_stack():
+    tx = ADAMW(lr_scale=jnp.ones((3, 1, 1)), backend="tpu", **FIVE_BYTES)
+    params = jax.ShapeDtypeStruct((3, 65, 257), "bfloat16")
+    step = functools.partial(optax_ext.step, tx)
+    assert "tpu_custom_call" in lowered_for_tpu(
+        step, params, jax.eval_shape(tx.init, params), params
+    )
 
 
 def test_it_lowers_beside_an_automatic_axis_of_size_1():

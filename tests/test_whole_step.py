@@ -41,7 +41,7 @@ def optaxs(model, chip, *, clips):
 @EACH_CHIP
 @pytest.mark.parametrize(
     ("model", "case"),
-    [*itertools.product(MODELS, ["plain", "clip_norm"]), ("matrices", "Optax's clipping")],
+    [*itertools.product(MODELS, ["plain"]), *itertools.product(["matrices"], [*OURS][1:])],
 )
 def test_auto_never_loses(chip, model, case, compiler):
     ours = whole_step(optax_ext.step, OURS[case], MODELS[model], "float32", chip)

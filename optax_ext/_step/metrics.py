@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._frontend.trees import PyTree, is_array
+from optax_ext._frontend.trees import PyTree, Tree, is_array
 from optax_ext._step import norms
 from optax_ext._step.application import Application, Outcome
 from optax_ext._step.parts import find, is_own, is_rule_state, is_scaler, is_window
@@ -39,6 +39,11 @@ def has_skipped(old: PyTree, new: PyTree) -> jax.Array:
     return _any(flags)
 
 
+def _as_tree(params: Tree, by_path: norms.Norms) -> PyTree:
+    leaves = zip(params.paths, params.leaves, strict=True)
+    return params.build(by_path.get(k, jnp.float32(0)) if is_array(x) else None for k, x in leaves)
+
+
 def measure(application: Application, rehearsal: Rehearsal, outcome: Outcome) -> Metrics:
     old, new, calls = application.state, outcome.state, outcome.calls
     metrics: Metrics = {
@@ -51,20 +56,10 @@ def measure(application: Application, rehearsal: Rehearsal, outcome: Outcome) ->
         metrics["applied"] = _any(
             [a.windows + a.skipped_windows != b.windows + b.skipped_windows for a, b in windows]
         )
+    if application.per_leaf:
+        grad_norms = norms.gradient_norms(application, rehearsal, calls)
+        metrics["grad_norms"] = _as_tree(application.tree, grad_norms)
+        metrics["update_norms"] = _as_tree(
+            application.tree, norms.update_norms(application, outcome)
+        )
     return metrics
-
-
-def measure_each_leaf(
-    application: Application, rehearsal: Rehearsal, outcome: Outcome
-) -> tuple[Metrics, Outcome]:
-    grad_norms = norms.gradient_norms(application, rehearsal, outcome.calls)
-    update_norms, leaves = norms.update_norms(application, outcome)
-    tree = application.tree
-    paths = tree.build(
-        path if is_array(x) else None for path, x in zip(tree.paths, tree.leaves, strict=True)
-    )
-    metrics = {
-        "grad_norms": jax.tree.map(lambda path: grad_norms.get(path, jnp.float32(0)), paths),
-        "update_norms": jax.tree.map(lambda path: update_norms.get(path, jnp.float32(0)), paths),
-    }
-    return metrics, outcome._replace(leaves=leaves)

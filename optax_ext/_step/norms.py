@@ -12,14 +12,13 @@ from optax_ext._driver.guards import sum_of_squares
 from optax_ext._driver.listener import Call, Move, listening
 from optax_ext._driver.plan import Leaves, Plan, is_trainable, plan_leaves
 from optax_ext._frontend.options import Guards
-from optax_ext._frontend.trees import Leaf, Mismatch
+from optax_ext._frontend.trees import Mismatch
 from optax_ext._step.application import Application, Outcome
 from optax_ext._step.masters import read_masters
 from optax_ext._step.parts import find, is_scaler
 from optax_ext._step.rates import is_at_hand
 from optax_ext._step.rehearsal import Rehearsal
 from optax_ext.formats.weight import WeightFormat
-from pallas_kernels.backends.xla.ordering import true_after
 
 Norms = dict[str, jax.Array]
 """By the leaf's path."""
@@ -80,19 +79,16 @@ def gradient_norms(application: Application, rehearsal: Rehearsal, calls: Sequen
     }
 
 
-def update_norms(application: Application, outcome: Outcome) -> tuple[Norms, list[Leaf]]:
-    """How far each master has moved, or each weight that has none; and the new weights again.
+def update_norms(application: Application, outcome: Outcome) -> Norms:
+    """How far each master has moved, or each weight that has none.
 
-    XLA copies a weight unless it is certain that the norm reads it before it is overwritten. Our
-    jobs see to that themselves. Any other new weight is made to wait for its norm here.
+    A leaf that one of our jobs writes reports that itself, since XLA would have to copy it.
     """
     tree = application.tree
     known = {id(move.new_param): move.update_norm for move in _moves(outcome.calls)}
     masters_before = read_masters(application.state, application.params)
     masters_after = read_masters(outcome.state, tree.build(outcome.leaves))
     norms = {}
-    turn = jnp.bool_(True)  # XLA may store the squares, so leaves have to take turns.
-    leaves = list(outcome.leaves)
     for position, (old, new) in enumerate(zip(tree.leaves, outcome.leaves, strict=True)):
         name, path = tree.names[position], tree.paths[position]
         if (norm := known.get(id(new))) is not None:
@@ -101,7 +97,5 @@ def update_norms(application: Application, outcome: Outcome) -> tuple[Norms, lis
             format = WeightFormat(jax.typeof(old).dtype)
             before = masters_before.get(name, format.as_stored(jnp.asarray(old), None))
             after = masters_after.get(name, format.as_stored(new, None))
-            norms[path] = jnp.sqrt(jnp.where(turn, squared_change(before, after), 0).sum())
-            turn = true_after([norms[path]])
-            leaves[position] = jnp.where(turn, new, old)
-    return norms, leaves
+            norms[path] = jnp.sqrt(squared_change(before, after).sum())
+    return norms

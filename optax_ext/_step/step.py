@@ -12,7 +12,7 @@ from optax_ext._frontend.options import Extra, check_weight
 from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext._step.application import Application, shardings_by_path
 from optax_ext._step.masters import check_one_keeper
-from optax_ext._step.metrics import Metrics, measure, measure_each_leaf
+from optax_ext._step.metrics import Metrics, measure
 from optax_ext._step.rehearsal import Rehearsal, writers_of
 from pallas_kernels import places
 
@@ -66,9 +66,6 @@ class _Step:
             rehearsal = Rehearsal(application)
             outcome = application.apply(rehearsal.writers)
             metrics = measure(application, rehearsal, outcome)
-            if self.per_leaf:
-                norms, outcome = measure_each_leaf(application, rehearsal, outcome)
-                metrics |= norms
         else:
             outcome = application.apply(writers_of(application))
             metrics = {}

@@ -106,8 +106,5 @@ class Gate:
         update_norms = None
         if inner.per_leaf and writes_params:
             kept = [leaves[i] if i in untouched else x for i, x in enumerate(outcome.leaves)]
-            update_norms, kept = norms.update_norms(
-                inner, outcome._replace(leaves=kept, state=state)
-            )
-            leaves = {i: _typed_like(kept[i], x) for i, x in leaves.items()}
+            update_norms = norms.update_norms(inner, outcome._replace(leaves=kept, state=state))
         return self._ending(inner, leaves, state, outcome.calls, update_norms)

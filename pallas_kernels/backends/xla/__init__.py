@@ -35,7 +35,7 @@ def _steers(target: Target) -> bool:
     return target.platform == "cpu" and not target.partitioned
 
 
-def after(scalar: jax.Array, arrays: Sequence[jax.Array], target: Target) -> jax.Array:
+def after(target: Target, scalar: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
     """The scalar, which on CPU is not known before the arrays are. Elsewhere, use a barrier."""
     whole = [x for x in arrays if x.size and not any(jax.typeof(x).sharding.spec)]
     if not _steers(target) or not whole:

@@ -79,7 +79,8 @@ def _equation(eqn: Any) -> Equation:
         params=eqn.params,
         avals=[x.aval for x in eqn.outvars],
         run=run,
-        has_effects=bool(eqn.effects),
+        # JAX counts the use of a named axis as an effect, but nothing can observe that one.
+        has_effects=any(type(x).__name__ != "NamedAxisEffect" for x in eqn.effects),
         callee=eqn.params.get(_CALLEE.get(primitive.name)),
         branches=eqn.params["branches"] if primitive.name == "cond" else (),
     )

@@ -120,7 +120,7 @@ def test_every_vector_width_gives_xlas_values(mode, lanes, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("mode", "most"), [("PyTorch's storage", 6.5), ("8 bytes", 8.5), ("5 bytes", 20)]
+    ("mode", "most"), [("PyTorch's storage", 6.5), ("8 bytes", 8.5), ("5 bytes", 20.5)]
 )
 def test_the_avx2_loop_stays_short(mode, most):
     dtype, storage = MODES[mode]

@@ -218,6 +218,18 @@ def test_sharded_weights_are_updated_early(kind, on_cpu):
         assert_same_steps(loss, tx, params, x=jax.device_put(X, jax.P()), **extra)
 
 
+def test_data_parallel_gradients_are_summed_and_used_layer_by_layer(on_cpu):
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+    tx, params = ADAMW(clip_norm=0.1), models.parameters()
+
+    def run(way):
+        train_step = way(lambda params, x: lax.pmean(models.plain(params, x), "x"), tx)
+        specs = dict(in_specs=(jax.P(), jax.P(), jax.P("x")), out_specs=jax.P())
+        return jax.jit(jax.shard_map(train_step, mesh=mesh, **specs))(params, tx.init(params), X)
+
+    assert_close(run(value_and_step), run(ordinary))
+
+
 def _unscanned(params, x):
     for number in range(LAYERS):
         x, _ = models.block(x, jax.tree.map(lambda w, number=number: w[number], params["layers"]))

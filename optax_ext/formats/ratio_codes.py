@@ -50,9 +50,7 @@ class RatioCodes:
         normal = from_bits((jnp.abs(code) << _DROPPED) + (ONE - (1 << MANTISSA)))
         factor = from_bits(tile.spread((scale.astype(jnp.int32) << MANTISSA) + (ONE - _HEADROOM)))
         signed_unit = from_bits(_unit(bound) | (code & ~MAGNITUDE))
-        # Neither is negative, so their bits compare as they do, and that is quicker.
-        size = jnp.minimum(to_bits(normal * (2 * factor) - factor), to_bits(normal * factor))
-        x = from_bits(size) * signed_unit
+        x = jnp.minimum(normal * (2 * factor) - factor, normal * factor) * signed_unit
         return jnp.where(code == _NOT_FINITE, jnp.float32(jnp.nan), x)
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:

@@ -11,6 +11,7 @@ from optax_ext._driver import jobs
 from optax_ext._driver.jobs import Job
 from optax_ext._frontend.trees import PyTree, is_inexact
 from optax_ext._step.early.plan import Call, LoopPlan, Use
+from optax_ext._step.early.trace import fenced
 from pallas_kernels import dispatch
 from pallas_kernels.graph import Node, Step
 from pallas_kernels.task import Arrays
@@ -83,9 +84,7 @@ class Loop:
             stacked = [outputs[node.position] for node in kept]
             grads = [outputs[node.position] for node in sources]
             # Without the barrier, XLA may read a weight after its update, and so has to copy it.
-            carry, stacked, grads, arrays = lax.optimization_barrier(
-                (carry, stacked, grads, arrays)
-            )
+            carry, stacked, grads, arrays = fenced((carry, stacked, grads, arrays))
             gradients = dict(zip(sources, grads, strict=True))
             sums = [
                 jobs.total([_layer_job(use, gradients, {}) for use in uses], call.request)

@@ -31,6 +31,18 @@ def _is_worth_opening(call: Equation) -> bool:
     return call.name != "custom_jvp_call" and (_scans(call) or _only_hands_on(call))
 
 
+def fenced(tree: PyTree) -> PyTree:
+    """The arrays behind a barrier. Under `shard_map`, one for all would make them vary alike."""
+    leaves, structure = jax.tree.flatten(tree)
+    kinds = [jax.typeof(x).manual_axis_type for x in leaves]
+    results: dict[int, jax.Array] = {}
+    for kind in dict.fromkeys(kinds):
+        results |= lax.optimization_barrier(
+            {i: x for i, x in enumerate(leaves) if kinds[i] == kind}
+        )
+    return jax.tree.unflatten(structure, [results[i] for i in range(len(leaves))])
+
+
 class StepTrace(Graph):
     """`backward` returns the value and the gradients, which `update` takes."""
 
@@ -71,8 +83,8 @@ class StepTrace(Graph):
                 name="optimization_barrier",
                 params={},
                 avals=[x.aval for x in computed],
-                run=lambda *values: lax.optimization_barrier(values),
+                run=lambda *values: fenced(values),
             )
-            fenced = dict(zip(computed, self.append(barrier, computed), strict=True))
-            inputs = [fenced.get(x, x) for x in inputs]
+            behind = dict(zip(computed, self.append(barrier, computed), strict=True))
+            inputs = [behind.get(x, x) for x in inputs]
         return super().open(call, inputs)

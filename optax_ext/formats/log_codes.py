@@ -20,6 +20,7 @@ from optax_ext.formats.base import Encoded, MaybeArray
 from optax_ext.formats.bits import (
     INFINITY,
     MAGNITUDE,
+    MANTISSA,
     NAN,
     Noise,
     dither,
@@ -30,6 +31,8 @@ from optax_ext.formats.bits import (
 from pallas_kernels.task import Tile
 
 _NEGLIGIBLE = 0.25
+_EIGHT_OCTAVES = 19  # The bits that a signed code drops in a window of that width.
+_SLACK = 3 << MANTISSA
 
 
 def _smallest_positive(bits: jax.Array, tile: Tile) -> jax.Array:
@@ -60,7 +63,7 @@ class LogCodes:
         dropped = (scale & 7) + self._dropped_bits[0]
         return ((scale >> 3) << self._dropped_bits[-1]) - (self._top_code << dropped), dropped
 
-    def _scale(self, bits: jax.Array, tile: Tile, floor: MaybeArray) -> jax.Array:
+    def _scale(self, x: jax.Array, bits: jax.Array, tile: Tile, floor: MaybeArray) -> jax.Array:
         """The finest window that spans each block."""
         *finer, coarsest = self._dropped_bits
         ceiling = (largest_finite(bits, tile) >> coarsest) + 1
@@ -70,6 +73,10 @@ class LogCodes:
         span = (ceiling << coarsest) - lowest
         scale = ceiling << 3
         for places in finer:
+            if self.signed and places == _EIGHT_OCTAVES:
+                # Where signs differ, the smallest value is small by chance, and may round up.
+                has_negative = tile.block_max(lax.shift_right_logical(to_bits(x), jnp.int32(31)))
+                span -= has_negative * _SLACK
             scale = jnp.where(span > (self._top_code - 1) << places, scale + 1, scale)
         return scale
 
@@ -86,7 +93,7 @@ class LogCodes:
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
-        scale = self._scale(bits, tile, bound)
+        scale = self._scale(x, bits, tile, bound)
         origin, dropped = map(tile.spread, self._window(scale))
         spacing = 1 << dropped
         lowest = origin + spacing

@@ -278,7 +278,10 @@ def test_an_unknown_form_of_scan_and_a_call_outside_jit_take_the_ordinary_way(mo
     monkeypatch.setattr("pallas_kernels.jax_internals._SCAN_PARAMS", {"jaxpr"})
     with pytest.warns(UserWarning, match="form of JAX.*is not known"):
         assert_same_steps(models.plain, tx, params, steps=1)
-    assert timings(models.plain, tx, params)["up"].reason == plan._UNKNOWN_FORM
+    assert timings(models.plain, tx, params)["up"].reason == plan.UNKNOWN_FORM
+    monkeypatch.setattr("pallas_kernels.jax_internals._placeholder_primitive", lambda: jax.moved)
+    with pytest.warns(UserWarning, match="form of JAX.*is not known"):
+        assert_same_steps(models.plain, tx, params, steps=1)
 
 
 def test_it_runs_under_vmap_and_inside_a_loop():

@@ -60,7 +60,7 @@ class Optimizer(Transformation):
         fields = Fields(
             tags=fresh_tags(self.options.tags),
             has_master=has_master_field(self, self.options.storage, params, stored),
-            has_scales=has_scales_field(self, params, [self.options.storage, *storages]),
+            has_scales=has_scales_field(self, self.options.storage, params, storages),
         )
         return pack(self.options, tree, state, fields)
 

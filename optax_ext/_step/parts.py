@@ -78,8 +78,10 @@ def has_master_field(
     return any(state.master is not None for state in states)
 
 
-def has_scales_field(owner: object, params: PyTree, storages: Sequence[Storage]) -> bool:
-    """`storages` are the owner's own, and then each leaf's."""
-    if storages[0].state_dtype == BY_LEAF and (states := mapped_states(owner, params)):
+def has_scales_field(
+    owner: object, storage: Storage, params: PyTree, by_leaf: Sequence[Storage]
+) -> bool:
+    """Whether a fresh state has scales, which it has if any leaf asks for codes."""
+    if storage.state_dtype == BY_LEAF and (states := mapped_states(owner, params)):
         return any(getattr(state, "scales", None) is not None for state in states)
-    return any(storage.state_dtype == "int8" for storage in storages)
+    return any(each.state_dtype == "int8" for each in (storage, *by_leaf))

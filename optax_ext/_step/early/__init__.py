@@ -16,15 +16,10 @@ from optax_ext._driver.eager import is_traced
 from optax_ext._frontend import checks
 from optax_ext._frontend.trees import PyTree
 from optax_ext._step.early.execution import execute
-from optax_ext._step.early.plan import EarlyPlan
+from optax_ext._step.early.plan import UNKNOWN_FORM, EarlyPlan
 from optax_ext._step.early.trace import StepTrace
 from optax_ext._step.step import step, step_with_metrics
-
-
-def _warn(reason: str) -> None:
-    warnings.warn(
-        f"value_and_step updates no leaf early, and so saves no memory: {reason}.", stacklevel=3
-    )
+from pallas_kernels.jax_internals import MOVED
 
 
 def value_and_step(
@@ -77,15 +72,21 @@ def value_and_step(
         def update(grads: PyTree) -> tuple[PyTree, ...]:
             return apply(tx, grads, state, params, **extra)
 
+        reason = "it has to run under jax.jit, with the parameters and the state donated"
         if is_traced(params, state, args, extra):
-            trace = StepTrace(backward, update)
-            plan = EarlyPlan(trace)
-            if plan.loops:
-                return execute(trace, plan)
-            _warn(plan.main_reason())
-        else:
-            _warn("it has to run under jax.jit, with the parameters and the state donated")
+            try:
+                trace = StepTrace(backward, update)
+                plan = EarlyPlan(trace)
+            except MOVED:  # If the error is the caller's own, the ordinary way raises it again.
+                reason = UNKNOWN_FORM
+            else:
+                if plan.loops:
+                    return execute(trace, plan)
+                reason = plan.main_reason()
         value, grads = backward()
-        return value, *update(grads)
+        results = update(grads)
+        message = f"value_and_step updates no leaf early, and so saves no memory: {reason}."
+        warnings.warn(message, stacklevel=2)
+        return value, *results
 
     return train_step

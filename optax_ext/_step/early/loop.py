@@ -42,6 +42,32 @@ def _layer_job(use: Use, gradients: Mapping[Node, jax.Array], written: Arrays) -
     )
 
 
+def _read_layer(readings: Sequence[Use], gradients: Mapping[Node, jax.Array]) -> list[Arrays]:
+    """This layer's share of each call's sums."""
+    return [
+        jobs.total([_layer_job(use, gradients, {}) for use in uses], call.request)
+        for call, uses in _by_call(readings).items()
+    ]
+
+
+def _update_layer(
+    layer: jax.Array,
+    gradients: Mapping[Node, jax.Array],
+    stored: Mapping[Use, Arrays],
+    *,
+    after: Sequence[jax.Array],
+) -> list[Arrays]:
+    """The stacked arrays of each job, with this layer updated."""
+    written = dict(stored)
+    for call, uses in _by_call(list(stored)).items():
+        own = [_layer_job(use, gradients, stored[use]) for use in uses]
+        scalars = values_of(call.scalars).of_jobs([use.number for use in uses])
+        late = dispatch.after(layer, list(filter(is_inexact, after)), call.request)
+        results = jobs.run(own, scalars._replace(layer=late), call.request)
+        written.update(zip(uses, results, strict=True))
+    return list(written.values())
+
+
 class Loop:
     def __init__(self, step: Step, plan: LoopPlan) -> None:
         self._step = step
@@ -66,6 +92,7 @@ class Loop:
     def _run(
         self, readings: Sequence[Use], updates: Sequence[Use], kept: Sequence[Node]
     ) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
+        """The scan's final carry, and those of its stacked results that are `kept`."""
         scan, inputs = self._scan, self._step.inputs
         constants = values_of(inputs[: scan.constants])
         first_carry = values_of(inputs[scan.constants : scan.constants + scan.carries])
@@ -83,22 +110,13 @@ class Loop:
             carry = list(outputs[: scan.carries])
             stacked = [outputs[node.position] for node in kept]
             grads = [outputs[node.position] for node in sources]
+
             # Without the barrier, XLA may read a weight after its update, and so has to copy it.
             carry, stacked, grads, arrays = fenced((carry, stacked, grads, arrays))
             gradients = dict(zip(sources, grads, strict=True))
-            sums = [
-                jobs.total([_layer_job(use, gradients, {}) for use in uses], call.request)
-                for call, uses in _by_call(readings).items()
-            ]
-            computed = list(filter(is_inexact, (*carry, *stacked, *grads)))
-            written = dict(zip(updates, arrays, strict=True))
-            for call, uses in _by_call(updates).items():
-                own = [_layer_job(use, gradients, written[use]) for use in uses]
-                scalars = values_of(call.scalars).of_jobs([use.number for use in uses])
-                late = dispatch.after(layer, computed, call.request)
-                results = jobs.run(own, scalars._replace(layer=late), call.request)
-                written.update(zip(uses, results, strict=True))
-            return (carry, list(written.values())), (stacked, sums)
+            stored = dict(zip(updates, arrays, strict=True))
+            arrays = _update_layer(layer, gradients, stored, after=(*carry, *stacked, *grads))
+            return (carry, arrays), (stacked, _read_layer(readings, gradients))
 
         layers = jnp.arange(scan.options["length"], dtype=jnp.int32)
         first = list(first_carry), values_of(overwritten)

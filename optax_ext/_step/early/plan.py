@@ -18,7 +18,7 @@ from pallas_kernels.graph import Node, Step
 from pallas_kernels.jax_internals import PLACEHOLDER, Scan, scan_of
 
 _NO_SCAN = "its gradient does not come straight from a scan over stacked layers"
-_UNKNOWN_FORM = f"the form of JAX {jax.__version__}'s backward scan is not known"
+UNKNOWN_FORM = f"the form of JAX {jax.__version__}'s backward scan is not known"
 
 
 class Call:
@@ -127,11 +127,11 @@ class EarlyPlan:
     def _objection(self, source: Node) -> str | None:
         """Why the gradient that this node holds has to be stored, if it has."""
         if not self._trace.is_readable:
-            return _UNKNOWN_FORM
+            return UNKNOWN_FORM
         if source.step is None or source.operation != "scan" or not source.aval.size:
             return _NO_SCAN
         if (scan := self._scan(source.step)) is None:
-            return _UNKNOWN_FORM
+            return UNKNOWN_FORM
         if source.position < scan.carries:
             return "all rounds of the scan share it"
         if not self._reads[source]:

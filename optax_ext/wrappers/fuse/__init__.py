@@ -67,14 +67,17 @@ class _Fused(Transformation):
             skipped=zero(),
             tags=fresh_tags(self._tags),
         )
-        storages = [self.settings.storage, *self.settings.storages(tree, params)]
-        if has_scales_field(self, params, storages):
-            fields = (
-                k for x in mapped_states(self, params) or () for k in getattr(x, "scales", ())
-            )
-            state = CodedFuseState(**state._asdict(), scales=dict.fromkeys(fields, params))
+        if has_scales_field(
+            self, self.settings.storage, params, self.settings.storages(tree, params)
+        ):
+            state = CodedFuseState(**state._asdict(), scales=self._placeholder_scales(params))
         narrowing = self.narrowing(tree, params)
         return narrowing.narrowed(state) if narrowing else state
+
+    def _placeholder_scales(self, params: PyTree) -> dict[str, PyTree]:
+        """Empty, unless `optax.tree.map_params` asks which fields mirror the parameters."""
+        states = mapped_states(self, params) or ()
+        return {field: params for state in states for field in getattr(state, "scales", None) or ()}
 
     def drive(
         self, grads: PyTree, state: State, params: PyTree, extra: Extra

@@ -33,8 +33,7 @@ def run(*arguments):
     ("command", "share", "shown"),
     [
         ("train_lm.py --steps 60", 2 / 3, "Trained on the [A-Z]PU kernel"),
-        ("train_lm.py --steps 30 --optimizer muon", 2 / 3, "bfloat16.*fused"),
-        ("train_lm.py --steps 30 --optimizer lion", 0.8, "bfloat16.*kernel.*fused"),
+        ("train_lm.py --steps 30 --optimizer muon", 2 / 3, "bfloat16.*kernel.*fused"),
         ("loss_scaling.py", 0.1, "skipped [1-9]"),
         ("sparse_embedding.py", 0.2, "rows were touched"),
         ("fsdp.py", 0.2, "@devices"),

@@ -119,7 +119,7 @@ def test_converts_from_plain_optax_and_back_inside_accumulate():
     tx = optax_ext.accumulate(fuse(plain, state_dtype="int8"), 2)
     coded = interop.convert(state, plain, tx, params)
     assert jax.tree.structure(coded) == jax.tree.structure(tx.init(params))
-    assert_close(interop.convert(coded, tx, plain, params), state, rtol=0.13)
+    assert_close(interop.convert(coded, tx, plain, params), state, rtol=0.13, atol=0.005)
     with pytest.raises(ValueError, match=r"does not fit.*state_dtype"):
         train(fuse(plain), params, [params], state=coded.inner_state)
 

@@ -59,8 +59,10 @@ def test_the_rounding_has_no_bias():
 def test_every_backend_gives_xlas_values(kernel, route):
     params = random_tree(SHAPES, "bfloat16")
     gradients = [random_tree(SHAPES, "bfloat16", seed) for seed in (1, 2)]
+    # With this b1 the sum under the sign is exact, so no fused multiply-add can tip a tie.
     ours, xla = (
-        fuse(optax.lion(0.01), state_dtype="int8", **x) for x in (kernel, {"backend": "xla"})
+        fuse(optax.lion(0.01, b1=0.875), state_dtype="int8", **x)
+        for x in (kernel, {"backend": "xla"})
     )
     assert_same_up_to_ties(
         train(ours, params, gradients, route), train(xla, params, gradients, route)

@@ -67,17 +67,22 @@ def sample() -> tuple[list[Task], Scalars]:
     return tasks, scalars
 
 
-def both_ways(kernel: Backend, target: Target, tasks: list[Task], scalars: Scalars) -> Any:
-    """The kernel's results and XLA's."""
-    to_sum = Task({"mu": tasks[0].elements["mu"]}, {}, _square)
+def _to_sum(tasks: list[Task]) -> Task:
+    return Task({"mu": tasks[0].elements["mu"]}, {}, _square)
+
+
+def on_kernel(kernel: Backend, target: Target, tasks: list[Task], scalars: Scalars) -> list[Arrays]:
     target = dataclasses.replace(target, in_place=True)
-    kernels = [*kernel.run(tasks, scalars, target), add(kernel.sums([to_sum], target))]
-    xlas = [evaluate(task, of_task(scalars, task.number)) for task in tasks]
-    return kernels, [*xlas, jax.tree.map(jnp.sum, evaluate(to_sum, {}))]
+    return [*kernel.run(tasks, scalars, target), add(kernel.sums([_to_sum(tasks)], target))]
+
+
+def on_xla(tasks: list[Task], scalars: Scalars) -> list[Arrays]:
+    updates = [evaluate(task, of_task(scalars, task.number)) for task in tasks]
+    return [*updates, jax.tree.map(jnp.sum, evaluate(_to_sum(tasks), {}))]
 
 
 def difference(kernels: list[Arrays], xlas: list[Arrays]) -> str | None:
-    """Where the results of `both_ways` differ, if they do."""
+    """Where the results of `on_kernel` and `on_xla` differ, if they do."""
     for found, expected in zip(kernels, xlas, strict=True):
         for name, x in expected.items():
             wrong = ~np.isclose(found[name], x, rtol=_TOLERANCE, atol=_TOLERANCE)

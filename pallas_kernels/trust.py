@@ -16,6 +16,8 @@ from pallas_kernels.task import Scalars, Task
 T = TypeVar("T")
 SWITCH = "OPTAX_EXT_BACKEND"
 
+_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
+
 _lock = threading.RLock()
 _failures: dict[str | None, str] = {}
 """By the kernel's name. A failure under None, of JAX's hooks, concerns them all."""
@@ -75,11 +77,14 @@ def lowered(function: Callable[..., Any], args: Any, device: Any) -> Any:
 def _self_check(name: str, target: Target) -> str | None:
     """What goes wrong on the device. A kernel that cannot even be lowered raises."""
     sample = proof.sample()
-    function = functools.partial(proof.both_ways, backends.load(name), target)
-    with jax.default_device(target.device):
-        program = lowered(function, sample, target.device)
+    on_kernel = functools.partial(proof.on_kernel, backends.load(name), target)
+    with jax.default_device(target.device), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        # XLA compiles its own program while the kernel is being generated.
+        reference = pool.submit(lowered(proof.on_xla, sample, target.device).compile, _QUICKLY)
+        program = lowered(on_kernel, sample, target.device)
         try:
-            results = program.compile()(*jax.device_put(sample, target.device))
+            arguments = jax.device_put(sample, target.device)
+            results = program.compile()(*arguments), reference.result()(*arguments)
             return proof.difference(*jax.device_get(results))
         except jax.errors.JaxRuntimeError as error:
             return cause(error)

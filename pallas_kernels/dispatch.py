@@ -59,6 +59,11 @@ class Request:
         return Choice(name, f"{name.upper()} kernel, {how}")
 
 
+def _is_stacked(task: Task) -> bool:
+    """Whether it needs the code for blocks or layers, which is proved only once it is needed."""
+    return bool(task.blocks or task.stacked or task.broadcasts)
+
+
 def _against_forced(name: str, task: Task, scalars: Scalars, target: Target) -> str | None:
     kernel = backends.load(name)
     if reason := kernel.obstacle(target):
@@ -67,7 +72,7 @@ def _against_forced(name: str, task: Task, scalars: Scalars, target: Target) -> 
         return reason
     if reason := kernel.objection(*layers.as_a_kernel_gets_it(task, scalars), target):
         return reason
-    trust.prove(name, target, forced=True)
+    trust.prove(name, target, forced=True, stacked=_is_stacked(task))
     return None
 
 
@@ -87,7 +92,7 @@ def _against_auto(name: str, task: Task, scalars: Scalars, target: Target) -> st
     task, scalars = layers.as_a_kernel_gets_it(task, scalars)
     if reason := kernel.objection(task, scalars, target):
         return reason
-    trust.prove(name, target, forced=False)
+    trust.prove(name, target, forced=False, stacked=_is_stacked(task))
     if name in backends.UNTRIED_COMPILERS and not trust.failure(name):
         return trust.fails_to_compile(name, task, scalars, target)
     return trust.failure(name)

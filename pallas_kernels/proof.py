@@ -23,7 +23,7 @@ from pallas_kernels.task import (
     row_major_strides,
 )
 
-_FLAT = (37, 131)  # Whole tiles, and every size of end.
+_FLAT = ((32, 128), (37, 131))  # Whole tiles alone, and with every size of end.
 _STACKED = ((2, 32, 128), (2, 9, 77))  # Whole blocks, and rows that end within a block.
 _TOLERANCE = 1e-4  # Far above any difference in rounding, and far below one in the formula.
 
@@ -45,8 +45,8 @@ def _square(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
     return {"square": operands["mu"] * operands["mu"]}
 
 
-def sample() -> tuple[list[Task], Scalars]:
-    """The tasks and their scalars, as NumPy arrays."""
+def sample(*, stacked: bool) -> tuple[list[Task], Scalars]:
+    """The tasks and their scalars, as NumPy arrays. The `stacked` ones have blocks and layers."""
     random = np.random.default_rng(0)
 
     def values(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -54,13 +54,13 @@ def sample() -> tuple[list[Task], Scalars]:
 
     dtypes = {"param": np.float32, "mu": np.float32, "grad": jnp.bfloat16, "code": np.int8}
     tasks = []
-    for number, shape in enumerate((_FLAT, *_STACKED)):
+    for number, shape in enumerate(_STACKED if stacked else _FLAT):
         elements = {name: values(shape, dtype) for name, dtype in dtypes.items()}
         task = Task(elements, {}, _update, strides=row_major_strides(shape), number=number)
-        if shape in _STACKED:
+        if stacked:
             blocks = {"scale": values(blocks_shape(shape), np.int16)}
-            stacked = frozenset(elements | blocks)
-            task = dataclasses.replace(task, blocks=blocks, stacked=stacked, layers=shape[0])
+            names = frozenset(elements | blocks)
+            task = dataclasses.replace(task, blocks=blocks, stacked=names, layers=shape[0])
         tasks.append(task)
     rates = values((len(tasks),), np.float32)
     scalars: Any = {"rate": rates, ENABLED: np.True_, LAYER: np.int32(1)}

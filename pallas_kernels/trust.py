@@ -16,12 +16,11 @@ from pallas_kernels.task import Scalars, Task
 T = TypeVar("T")
 SWITCH = "OPTAX_EXT_BACKEND"
 
-_QUICKLY: dict[str, Any] = {"xla_backend_optimization_level": 0}
-
 _lock = threading.RLock()
 _failures: dict[str | None, str] = {}
 """By the kernel's name. A failure under None, of JAX's hooks, concerns them all."""
-_proved: set[str] = set()
+_proved: set[tuple[str, bool]] = set()
+"""The kernel's name, and whether the sample was the one with blocks and layers."""
 _compiled_alone: dict[Hashable, str | None] = {}
 
 
@@ -74,13 +73,13 @@ def lowered(function: Callable[..., Any], args: Any, device: Any) -> Any:
     return jax.jit(function).trace(*types).lower()
 
 
-def _self_check(name: str, target: Target) -> str | None:
+def _self_check(name: str, target: Target, *, stacked: bool) -> str | None:
     """What goes wrong on the device. A kernel that cannot even be lowered raises."""
-    sample = proof.sample()
+    sample = proof.sample(stacked=stacked)
     on_kernel = functools.partial(proof.on_kernel, backends.load(name), target)
     with jax.default_device(target.device), concurrent.futures.ThreadPoolExecutor(1) as pool:
         # XLA compiles its own program while the kernel is being generated.
-        reference = pool.submit(lowered(proof.on_xla, sample, target.device).compile, _QUICKLY)
+        reference = pool.submit(lowered(proof.on_xla, sample, target.device).compile)
         program = lowered(on_kernel, sample, target.device)
         try:
             arguments = jax.device_put(sample, target.device)
@@ -90,13 +89,13 @@ def _self_check(name: str, target: Target) -> str | None:
             return cause(error)
 
 
-def prove(name: str, target: Target, *, forced: bool) -> None:
+def prove(name: str, target: Target, *, forced: bool, stacked: bool = False) -> None:
     """Runs the kernel's self-check, unless it has passed. A failure revokes it, or is raised."""
     with _lock:
-        if name in _proved or not target.can_run:
+        if (name, stacked) in _proved or not target.can_run:
             return
-        if (finding := apart(lambda: _self_check(name, target))) is None:
-            _proved.add(name)
+        if (finding := apart(lambda: _self_check(name, target, stacked=stacked))) is None:
+            _proved.add((name, stacked))
             return
     reason = f"the {name.upper()} kernel failed its self-check ({finding})"
     if forced:

@@ -133,11 +133,13 @@ def test_a_mismatch_raises_in_a_job_of_several_processes(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["gpu", "tpu"])
-def test_the_self_check_passes_on_the_other_kernels(name):
+@pytest.mark.parametrize("stacked", [False, True])
+def test_the_self_check_passes_on_the_other_kernels(name, stacked):
+    sample = proof.sample(stacked=stacked)
     target = Target("cpu", interpret=backend_options(name)["interpret"])
     on_kernel = jax.jit(functools.partial(proof.on_kernel, backends.load(name), target))
     if target.interpret:
-        assert proof.difference(on_kernel(*proof.sample()), proof.on_xla(*proof.sample())) is None
+        assert proof.difference(on_kernel(*sample), proof.on_xla(*sample)) is None
     else:
         trust.prove(name, Target.of_device(jax.devices()[0], partitioned=False), forced=True)
 

@@ -153,7 +153,7 @@ def test_a_gpu_kernel_that_raises_gives_way_to_xla(compiler, monkeypatch):
         assert optax_ext.explain(tx, params).leaves[0].backend == "xla"
         trust.forget()
         assert not kernels(lower(optax_ext.step, tx, params).compile())
-    assert len(caught) == 2
+    assert sum("optax_ext runs on XLA" in str(x.message) for x in caught) == 2
 
 
 def test_an_untried_compiler_gets_each_distinct_kernel_alone(monkeypatch):

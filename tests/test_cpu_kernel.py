@@ -139,4 +139,4 @@ def test_a_cached_executable_runs_in_a_new_process(tmp_path):
         JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS="0",
     )
     assert run() == [cpu_run.digest(), "0"]
-    assert run() == [cpu_run.digest(), "2"]  # The self-check, and the steps.
+    assert run() == [cpu_run.digest(), "5"]  # Two self-checks of two programs, and the steps.

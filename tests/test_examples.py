@@ -11,7 +11,7 @@ import pytest
 
 import optax_ext
 from optax_ext.check import __main__ as check
-from pallas_kernels import backends
+from pallas_kernels import backends, trust
 
 ROOT = Path(__file__).parents[1]
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -63,6 +63,7 @@ def test_the_self_check_passes_here_and_fails_on_a_wrong_kernel(monkeypatch, cap
     assert result.returncode == 0, result.stdout + result.stderr
     assert len(re.findall(r" [1-9]\d*% +ok\n", result.stdout)) == len(check.MODES)
 
+    optax_ext.explain(optax_ext.adam(0.1), jax.numpy.ones(9))  # The kernel proves itself.
     kernel = backends.load(jax.default_backend())
     real = kernel.run
     monkeypatch.setattr(kernel, "run", lambda *args: [x | {"mu": -x["mu"]} for x in real(*args)])
@@ -70,6 +71,11 @@ def test_the_self_check_passes_here_and_fails_on_a_wrong_kernel(monkeypatch, cap
     monkeypatch.setattr(sys, "argv", ["check"])
     assert check.main() == 1
     assert "MISMATCH" in capsys.readouterr().out
+
+    monkeypatch.setattr(trust, "_proved", set())
+    monkeypatch.setattr(trust, "_failures", {})
+    with pytest.warns(RuntimeWarning, match="failed its self-check"):
+        assert check.main() == 1
 
 
 def test_the_reference_is_current():

@@ -19,6 +19,7 @@ import optax
 
 import optax_ext
 from optax_ext._frontend.trees import PyTree
+from pallas_kernels import trust
 
 Step = Callable[[PyTree, PyTree], PyTree]
 
@@ -113,7 +114,7 @@ def main() -> int:
     (leaf,) = optax_ext.explain(optax_ext.adamw(RATE), jnp.ones(SHAPES[0])).leaves
     if leaf.backend != backend:
         print(f"No kernel runs here, so XLA does the work: {leaf.reason}.")
-        return 2
+        return 1 if trust.failure(backend) else 2
     copy = _copy_timing()
     print(f"Rewriting memory in place moves {copy.bandwidth / 1e9:.1f} GB/s.")
     print(

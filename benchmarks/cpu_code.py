@@ -1,5 +1,6 @@
 """Reads the machine code that the CPU kernel gets on any processor, without running it."""
 
+import dataclasses
 import re
 from typing import Any
 from unittest import mock
@@ -28,7 +29,7 @@ def signatures(tx: Any, dtype: str) -> list[Signature]:
 
 def loops(signature: Signature, processor: Processor) -> dict[int, list[str]]:
     """The instructions of the function that runs the body, by how deep in its loops they lie."""
-    source = str(handler.build(signature.tuned(processor.tuning)))
+    source = str(handler.build(dataclasses.replace(signature, tuning=processor.tuning)))
     module, target = machine.optimise(source, processor)
     target.set_asm_verbosity(True)
     function = re.search(r"^_?tiles:.*?End function", target.emit_assembly(module), re.M | re.S)
@@ -41,6 +42,6 @@ def loops(signature: Signature, processor: Processor) -> dict[int, list[str]]:
 
 
 def instructions_per_element(signature: Signature, processor: Processor) -> float:
-    tuned = signature.tuned(processor.tuning)
+    tuned = dataclasses.replace(signature, tuning=processor.tuning)
     elements = {1: tuned.tile, 2: tuned.span}
     return sum(len(code) / elements[depth] for depth, code in loops(signature, processor).items())

@@ -164,9 +164,8 @@ def _run_shards(jobs: dict[int, Job], step: StepScalars, request: Request) -> di
     for job, task in zip(jobs.values(), tasks, strict=True):
         norms.append(_update_norm(job, task, step, after=is_read))
         is_read = true_after(norms[-1].values()) if norms[-1] else is_read
-    if (
-        is_read is not None
-    ):  # Unless it is certain that they are read first, XLA copies the weights.
+    # Unless it is certain that the weights are read first, XLA copies them.
+    if is_read is not None:
         step = step._replace(enabled=is_read if step.enabled is None else is_read & step.enabled)
     results = dispatch.run(list(tasks), step.flat(), request)
     return {

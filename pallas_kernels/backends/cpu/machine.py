@@ -33,7 +33,7 @@ class Processor(NamedTuple):
 
     @property
     def tuning(self) -> Tuning:
-        """The distances are the best ones measured, on Zen 3 and Zen 5, and on an Intel Xeon."""
+        """2048 bytes was best on Zen 5, and 4096 on Intel with AVX-512. Arm is not measured."""
         lanes = 4 if self.is_arm else 16 if "+avx512f" in self.features else 8
         if self.name.startswith("znver"):
             return Tuning(lanes, prefetch_bytes=2048)

@@ -58,9 +58,6 @@ class Signature:
         numbers = (Scalar(name, x.dtype, x.ndim > 0) for name, x in scalars.items())
         return cls(task.body, tuple(sorted(operands)), tuple(sorted(numbers)), adds_up, tuning)
 
-    def tuned(self, tuning: Tuning) -> "Signature":
-        return dataclasses.replace(self, tuning=tuning)
-
     @property
     def has_blocks(self) -> bool:
         return any(x.per_block for x in self.operands)

@@ -111,6 +111,16 @@ def _compact(shapes: trees.Shapes, storage: dict[str, Any]) -> Contenders:
     return {
         "optax": _contender(update_and_apply, optax.adamw(RATE), *random_arrays(shapes, "float32")),
         "optax_ext": _contender(optax_ext.step, ours, *random_arrays(shapes, "bfloat16")),
+        "optax_ext update": _contender(update_and_apply, ours, *random_arrays(shapes, "bfloat16")),
+    }
+
+
+def _behind_optaxs_clip(shapes: trees.Shapes) -> Contenders:
+    arrays, ours = random_arrays(shapes, "float32"), clipped(optax_ext.adamw(RATE))
+    return {
+        "optax": _contender(update_and_apply, clipped(optax.adamw(RATE)), *arrays),
+        "optax_ext": _contender(optax_ext.step, ours, *arrays),
+        "optax_ext update": _contender(update_and_apply, ours, *arrays),
     }
 
 
@@ -225,6 +235,7 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
     yield "whole training step", _training_step
     yield "1,024 of 1M rows, lazy", _lazy_rows
     yield "GPT-2, bfloat16 with master", bind(_master, trees.GPT2)
+    yield "GPT-2, behind Optax's clip", bind(_behind_optaxs_clip, trees.GPT2)
     yield "GPT-2, clipped and guarded", bind(_guarded, trees.GPT2)
     for tree, shapes in large.items():
         for mode, storage in COMPACT.items():

@@ -53,6 +53,15 @@ def update_and_apply(tx: Any, grads: Any, state: Any, params: Any, **extra: Any)
     return optax.apply_updates(params, updates), state
 
 
+def update_in_cond(tx: Any, grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+    """As a trainer that accumulates or skips by itself calls an optimizer."""
+    is_due = jax.tree.leaves(grads)[0].sum() > 0
+    apply = functools.partial(update_and_apply, tx)
+    return jax.lax.cond(
+        is_due, apply, lambda _, state, params: (params, state), grads, state, params
+    )
+
+
 def lower(step: Any, tx: Any, params: Any, grads: Any = None, *, donate: bool = True) -> Any:
     """Lowers a step, with the state split like the parameter of its rank, or not at all."""
     shardings = {x.ndim: x.sharding for x in jax.tree.leaves(params)}
@@ -184,3 +193,42 @@ def early_step(tx: Any, model: Model, dtype: str, device: str) -> Any:
 
     (batch,) = abstract([model.batch.shape], model.batch.dtype, device)
     return lower(train, tx, parameters(model, dtype, device), batch).compile()
+
+
+def split_shardings(model: Model, count: int, axis_type: jax.sharding.AxisType) -> Any:
+    """Each matrix is split along its second last axis over this many H100s, as under FSDP."""
+    mesh = jax.sharding.Mesh(devices("h100", count), ("x",), axis_types=(axis_type,))
+
+    def sharding(x: jax.ShapeDtypeStruct) -> jax.NamedSharding:
+        is_large = x.ndim > 1 and x.size > 2**20
+        return jax.NamedSharding(mesh, jax.P(*[None] * (x.ndim - 2), "x") if is_large else jax.P())
+
+    return jax.tree.map(sharding, parameters(model, "float32", "h100"))
+
+
+def split_types(tx: Any, model: Model, dtype: str, shardings: Any) -> tuple[Any, Any]:
+    """The parameters, and their state split like them."""
+
+    def placed(x: Any, sharding: jax.NamedSharding) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding)
+
+    params = jax.tree.map(placed, parameters(model, dtype, "h100"), shardings)
+    whole = jax.tree.leaves(shardings)[0].update(spec=jax.P())
+    by_shape = {x.shape[:-1]: x.sharding for x in jax.tree.leaves(params)}
+    state = jax.eval_shape(tx.init, params)
+    return params, jax.tree.map(lambda x: placed(x, by_shape.get(x.shape[:-1], whole)), state)
+
+
+def step_on_mesh(step: Any, tx: Any, model: Model, dtype: str, shardings: Any) -> Any:
+    """`whole_step`, with a sequence for each device."""
+    params, state = split_types(tx, model, dtype, shardings)
+    mesh = jax.tree.leaves(shardings)[0].mesh
+    rows = jax.NamedSharding(mesh, jax.P("x"))
+    batch = jax.ShapeDtypeStruct((mesh.size, *model.batch.shape[1:]), "int32", sharding=rows)
+
+    def train(params: Any, state: Any, batch: jax.Array) -> Any:
+        return step(tx, jax.grad(model.loss)(params, batch), state, params)
+
+    homes = jax.tree.map(lambda x: x.sharding, (params, state))
+    jitted = jax.jit(train, donate_argnums=(0, 1), out_shardings=homes)
+    return jitted.lower(params, state, batch).compile()

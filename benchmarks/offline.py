@@ -29,7 +29,7 @@ from benchmarks.compiled import (
 from benchmarks.machine import RESULTS, describe
 from benchmarks.models import MODELS
 from benchmarks.optax_factories import adam_chain, clipped
-from benchmarks.storage import COMPACT
+from benchmarks.storage import COMPACT, FIVE_BYTES
 
 RATE, ROUNDS = 1e-3, 3
 
@@ -37,7 +37,7 @@ RATE, ROUNDS = 1e-3, 3
 def _alone(theirs: Any, ours: Any, params: Any, *, donate: bool) -> dict[str, dict[str, float]]:
     results: dict[str, dict[str, float]] = {}
     times = collections.defaultdict(list)
-    contenders = {"optax": (update_and_apply, theirs), "optax_ext": (optax_ext.step, ours)}
+    contenders = {"optax": (update_and_apply, theirs), "optax_ext": (update_and_apply, ours)}
     for who, (step, tx) in [*contenders.items()] * ROUNDS:
         jax.clear_caches()
         start = time.perf_counter()
@@ -94,6 +94,7 @@ def _whole_steps(chip: str) -> dict[str, Any]:
         **{
             mode: (False, "bfloat16", optax_ext.adamw(RATE, **how)) for mode, how in COMPACT.items()
         },
+        "5 bytes on XLA": (False, "bfloat16", optax_ext.adamw(RATE, backend="xla", **FIVE_BYTES)),
     }
     results = {}
     for model_name, model in MODELS.items():
@@ -102,7 +103,7 @@ def _whole_steps(chip: str) -> dict[str, Any]:
             for tx in (optax.adamw(RATE), clipped(optax.adamw(RATE)))
         ]
         for case, (clips, dtype, tx) in cases.items():
-            ours, theirs = whole_step(optax_ext.step, tx, model, dtype, chip), peers[clips]
+            ours, theirs = whole_step(update_and_apply, tx, model, dtype, chip), peers[clips]
             name = f"{chip}, {model_name}, {case}"
             results[name] = {
                 "bytes_moved": round(bytes_moved(ours) / bytes_moved(theirs), 3),

@@ -41,8 +41,8 @@ def measure(contenders: dict[str, Any], bandwidth: float) -> dict[str, Any]:
             "milliseconds": round(1e3 * float(np.median(own)), 4),
             **{
                 f"time_vs_{peer}": round(float(np.median(own / seconds[peer])), 4)
-                for peer in ("optax", "torch")
-                if peer in seconds
+                for peer in ("optax", "torch", "optax_ext")
+                if peer in seconds and (peer, who) != ("optax_ext",) * 2
             },
             "share_of_copy_bandwidth": round(
                 contenders[who].least_traffic / float(np.median(own)) / bandwidth, 3

@@ -9,6 +9,7 @@ from optax_ext.aliases import adadelta, adam, adamw, scale_by_adadelta, scale_by
 from optax_ext.wrappers.accumulate import accumulate
 from optax_ext.wrappers.fuse import fuse
 from optax_ext.wrappers.loss_scale import dynamic_loss_scale
+from optax_ext.wrappers.with_shardings import with_shardings
 
 __all__ = [
     "RowGrad",
@@ -26,4 +27,5 @@ __all__ = [
     "step",
     "step_with_metrics",
     "value_and_step",
+    "with_shardings",
 ]

@@ -20,7 +20,7 @@ OVERWRITE_WITH_GRADIENT = "_overwrite_with_gradient"
 """The collection in which Flax keeps the statistics of float8 layers."""
 
 M = TypeVar("M", bound=nnx.Module)
-Step = Callable[..., tuple[PyTree, ...]]
+Stepper = Callable[..., tuple[PyTree, ...]]
 
 
 def _exact(params: PyTree, state: PyTree) -> list[Leaf]:
@@ -44,10 +44,10 @@ def _state_specs(variables: PyTree) -> PyTree:
 
 
 class Optimizer(nnx.Optimizer[M]):
-    """`flax.nnx.Optimizer`, with update and apply in one pass over memory."""
+    """`flax.nnx.Optimizer`, with metrics and this library's keyword arguments."""
 
     def _apply(
-        self, how: Step, model: M, grads: PyTree, extra: dict[str, object]
+        self, how: Stepper, model: M, grads: PyTree, extra: dict[str, object]
     ) -> tuple[PyTree, ...]:
         variables, grads = (nnx.state(x, self.wrt, graph=self.graph) for x in (model, grads))
         specs = _state_specs(variables)
@@ -84,9 +84,9 @@ class Optimizer(nnx.Optimizer[M]):
 
 
 class TrainState(train_state.TrainState):
-    """`flax.training.train_state.TrainState`, with update and apply in one pass over memory."""
+    """`flax.training.train_state.TrainState`, with metrics and this library's keyword arguments."""
 
-    def _apply(self, how: Step, grads: PyTree, fields: dict[str, object]) -> tuple[PyTree, ...]:
+    def _apply(self, how: Stepper, grads: PyTree, fields: dict[str, object]) -> tuple[PyTree, ...]:
         # A subclass may have a field of such a name.
         optional = (k for k in (*WINDOW_ARGUMENTS, "per_leaf") if not hasattr(self, k))
         extra = {k: fields.pop(k) for k in (*STEP_ARGUMENTS, "shardings", *optional) if k in fields}

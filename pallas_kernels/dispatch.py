@@ -4,19 +4,13 @@ import collections
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
-
-import jax
-from jax import lax
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from pallas_kernels import backends, layers, trust
-from pallas_kernels.backends import xla
-from pallas_kernels.jax_internals import Attempt, for_target
+from pallas_kernels.jax_internals.lowering import apart
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Scalars, Task, add
-
-T = TypeVar("T")
 
 
 class Choice(NamedTuple):
@@ -33,6 +27,10 @@ class Request:
     is_switched_off: bool = False
     """Whether it is the environment that asks for XLA."""
 
+    @property
+    def is_forced(self) -> bool:
+        return self.backend not in ("auto", "xla")
+
     def in_environment(self) -> "Request":
         """The request, with what "auto" means in this environment."""
         switch = os.environ.get(trust.SWITCH, "").strip().lower() or "auto"
@@ -48,7 +46,7 @@ class Request:
         """Raises if a forced backend cannot run on the target at all."""
         if self.backend == "xla":
             return Choice("xla", f"{trust.SWITCH}=xla" if self.is_switched_off else 'backend="xla"')
-        forced = self.backend != "auto"
+        forced = self.is_forced
         name = self.backend if forced else backends.KERNEL_OF_PLATFORM.get(target.platform or "")
         if name is None or target.platform is None:
             return Choice("xla", f"no kernel for {target.platform or 'a portable program'}")
@@ -100,18 +98,10 @@ def _against_auto(name: str, task: Task, scalars: Scalars, target: Target) -> st
 
 def _beyond_any_kernel(task: Task, scalars: Scalars, target: Target) -> str | None:
     if target.partitioned:
-        return "a kernel would gather it: use an explicit mesh or pass shardings= to step"
+        return "a kernel would gather it: use optax_ext.with_shardings, or an explicit mesh"
     if not all(isinstance(side, int) for side in task.shape):
         return "its shape is symbolic"
     return layers.objection(task, scalars) if task.size else "it is empty"
-
-
-def _on_failure(target: Target, error: Exception) -> None:
-    if isinstance(error, trust.ProofError | Warning):
-        raise error
-    name = backends.KERNEL_OF_PLATFORM.get(target.platform or "")
-    culprit = f"the {name.upper()} kernel" if name else f"our hook into JAX {jax.__version__}"
-    trust.revoke(name, f"{culprit} failed ({trust.cause(error)})")
 
 
 def _positions_by_backend(
@@ -123,7 +113,8 @@ def _positions_by_backend(
     return positions
 
 
-def _run(request: Request, target: Target, tasks: Sequence[Task], scalars: Scalars) -> list[Arrays]:
+def run(tasks: Sequence[Task], scalars: Scalars, request: Request, target: Target) -> list[Arrays]:
+    """Each task's results. If `ENABLED` is false, those that overwrite nothing are arbitrary."""
     results: dict[int, Arrays] = {}
     for name, positions in _positions_by_backend(request, target, tasks, scalars).items():
         share = [tasks[position] for position in positions]
@@ -133,46 +124,12 @@ def _run(request: Request, target: Target, tasks: Sequence[Task], scalars: Scala
     return [results[position] for position in range(len(tasks))]
 
 
-def _total(request: Request, target: Target, tasks: Sequence[Task]) -> Arrays:
+def total(tasks: Sequence[Task], request: Request, target: Target) -> Arrays:
+    """The sum of each result over all elements of one or more tasks."""
     terms = []
     for name, positions in _positions_by_backend(request, target, tasks, {}).items():
         terms += backends.load(name).sums([tasks[position] for position in positions], target)
     return add(terms)
-
-
-def targeted(function: Callable[..., T], request: Request, *args: Any) -> T:
-    """Calls `function(request, target, *args)`, with as much known of the target as is allowed.
-
-    Under "auto", a failure leads to a second call that asks for XLA.
-    """
-    on_xla = functools.partial(function, Request("xla"))
-    if request.backend == "xla":
-        cpu = Target("cpu", partitioned=jax.device_count() > 1)
-        return lax.platform_dependent(
-            *args, cpu=functools.partial(on_xla, cpu), default=functools.partial(on_xla, Target())
-        )
-    attempt = Attempt(
-        first=functools.partial(function, request),
-        second=on_xla if request.backend == "auto" else None,
-        on_failure=_on_failure,
-        interpret=request.interpret,
-    )
-    return for_target(attempt, *args)
-
-
-def run(tasks: Sequence[Task], scalars: Scalars, request: Request) -> list[Arrays]:
-    """Each task's results. If `ENABLED` is false, those that overwrite nothing are arbitrary."""
-    return targeted(_run, request, tasks, scalars)
-
-
-def total(tasks: Sequence[Task], request: Request) -> Arrays:
-    """The sum of each result over all elements of one or more tasks."""
-    return targeted(_total, request, tasks)
-
-
-def after(scalar: jax.Array, arrays: Sequence[jax.Array], request: Request) -> jax.Array:
-    """The scalar, for a task that must not start before these arrays are computed."""
-    return targeted(lambda _, *args: xla.after(*args), request, scalar, arrays)
 
 
 def foresee(
@@ -183,9 +140,9 @@ def foresee(
         return request.choose(task, scalars, target)
     try:
         if lowers and request.choose(task, scalars, target).backend != "xla":
-            function = functools.partial(run, request=request)
-            trust.apart(lambda: trust.lowered(function, ([task], scalars), target.device))
+            function = functools.partial(run, request=request, target=target)
+            apart(lambda: trust.lowered(function, ([task], scalars), target.device))
         return request.choose(task, scalars, target)
     except Exception as error:
-        _on_failure(target, error)
+        trust.give_up(target, error)
         return request.choose(task, scalars, target)

@@ -1,5 +1,6 @@
 """Keeps arrays where the caller put them: on their devices, in their memory, and split alike."""
 
+import collections
 from typing import Any
 
 import jax
@@ -80,3 +81,18 @@ def unshared(tree: PyTree, others: PyTree) -> PyTree:
     copies = [distinct(x) for x in leaves]
     is_unchanged = all(a is b for a, b in zip(copies, leaves, strict=True))
     return tree if is_unchanged else jax.tree.unflatten(structure, copies)
+
+
+def fenced(tree: PyTree) -> PyTree:
+    """The arrays behind a barrier, except for partial sums, which JAX lets through none."""
+    leaves, structure = jax.tree.flatten(tree)
+    # Under `shard_map`, one barrier for all would make them vary alike.
+    alike = collections.defaultdict[object, dict[int, jax.Array]](dict)
+    for position, x in enumerate(leaves):
+        kind = jax.typeof(x)
+        if not kind.sharding.spec.unreduced and not kind.sharding.spec.reduced:
+            alike[kind.manual_axis_type][position] = x
+    results = dict(enumerate(leaves))
+    for arrays in alike.values():
+        results |= jax.lax.optimization_barrier(arrays)
+    return jax.tree.unflatten(structure, results.values())

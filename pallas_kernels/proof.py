@@ -45,8 +45,8 @@ def _square(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
     return {"square": operands["mu"] * operands["mu"]}
 
 
-def sample(*, stacked: bool) -> tuple[list[Task], Scalars]:
-    """The tasks and their scalars, as NumPy arrays. The `stacked` ones have blocks and layers."""
+def sample(kernel: Backend, target: Target, *, stacked: bool) -> tuple[list[Task], Scalars]:
+    """Tasks that the kernel takes, of NumPy arrays. The `stacked` ones have blocks and layers."""
     random = np.random.default_rng(0)
 
     def values(shape: tuple[int, ...], dtype: Any) -> Any:
@@ -64,21 +64,22 @@ def sample(*, stacked: bool) -> tuple[list[Task], Scalars]:
         tasks.append(task)
     rates = values((len(tasks),), np.float32)
     scalars: Any = {"rate": rates, ENABLED: np.True_, LAYER: np.int32(1)}
-    return tasks, scalars
+    return [x for x in tasks if not kernel.objection(x, scalars, target)], scalars
 
 
-def _to_sum(tasks: list[Task]) -> Task:
-    return Task({"mu": tasks[0].elements["mu"]}, {}, _square)
+def _to_sum(tasks: list[Task]) -> list[Task]:
+    return [Task({"mu": task.elements["mu"]}, {}, _square) for task in tasks[:1]]
 
 
 def on_kernel(kernel: Backend, target: Target, tasks: list[Task], scalars: Scalars) -> list[Arrays]:
     target = dataclasses.replace(target, in_place=True)
-    return [*kernel.run(tasks, scalars, target), add(kernel.sums([_to_sum(tasks)], target))]
+    sums = [add(kernel.sums([task], target)) for task in _to_sum(tasks)]
+    return [*kernel.run(tasks, scalars, target), *sums]
 
 
 def on_xla(tasks: list[Task], scalars: Scalars) -> list[Arrays]:
     updates = [evaluate(task, of_task(scalars, task.number)) for task in tasks]
-    return [*updates, jax.tree.map(jnp.sum, evaluate(_to_sum(tasks), {}))]
+    return [*updates, *(jax.tree.map(jnp.sum, evaluate(task, {})) for task in _to_sum(tasks))]
 
 
 def difference(kernels: list[Arrays], xlas: list[Arrays]) -> str | None:

@@ -4,13 +4,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.dispatch import Request, targeted
 from pallas_kernels.target import Target
 
 
-def _scatter(
-    _: Request, target: Target, table: jax.Array, ids: jax.Array, rows: jax.Array
-) -> jax.Array:
+def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, target: Target) -> jax.Array:
+    """The table with these rows replaced. The `ids` are sorted, and any past its end is ignored."""
     # On CPU, JAX 0.10 widens a whole bfloat16 table to scatter into it.
     widens = (
         target.platform == "cpu" and table.dtype == jnp.bfloat16 and jax.__version_info__ < (0, 11)
@@ -22,8 +20,3 @@ def _scatter(
         return lax.dynamic_update_index_in_dim(table, rows[i], ids[i], 0)
 
     return lax.fori_loop(0, jnp.sum(ids < len(table)), write_row, table)
-
-
-def scatter(table: jax.Array, ids: jax.Array, rows: jax.Array, request: Request) -> jax.Array:
-    """The table with these rows replaced. The `ids` are sorted, and any past its end is ignored."""
-    return targeted(_scatter, Request(request.backend), table, ids, rows)

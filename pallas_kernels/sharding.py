@@ -89,11 +89,11 @@ class Placement:
     def shard_index(self, axis: int) -> jax.Array | int:
         return lax.axis_index(self.axes[axis]) if self.axes and self.axes[axis] else 0
 
-    def splitting_axes(self, shard: jax.Array) -> frozenset[str]:
-        """The mesh axes over which a sum of shards has to be completed."""
-        if self.axes is not None:
-            return frozenset(name for names in self.axes for name in names)
-        return jax.typeof(shard).manual_axis_type.varying
+    def splitting_axes(self, shards: Any) -> tuple[str, ...]:
+        """The mesh axes over which a sum of this tree of shards has to be completed."""
+        varying = (jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(shards))
+        groups = varying if self.axes is None else self.axes
+        return tuple(sorted({name for names in groups for name in names}))
 
     def is_blind(self) -> bool:
         """Whether this is inside a `shard_map` that does not say which arrays it splits."""

@@ -1,6 +1,7 @@
 """What is known about the place where a program will run."""
 
 import dataclasses
+import math
 import re
 from typing import Any
 
@@ -18,11 +19,17 @@ class Target:
     """Whether a kernel can overwrite its operands without XLA copying them first."""
     interpret: bool = False
     """Whether a Pallas interpreter stands in for the chip."""
+    owned_elements: float = math.inf
+    """The size of all arrays together that a kernel can overwrite."""
 
     @classmethod
     def of_device(cls, device: Any, *, partitioned: bool, interpret: bool = False) -> "Target":
         platform = _gpu_platform(device) if device.platform == "gpu" else device.platform
         return cls(platform, device, partitioned, interpret=interpret)
+
+    def on_shards(self, is_mapped: bool) -> "Target":
+        """The target within a `shard_map` over all mesh axes, if there is one."""
+        return dataclasses.replace(self, partitioned=False) if is_mapped else self
 
     @property
     def can_run(self) -> bool:

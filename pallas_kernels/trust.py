@@ -1,20 +1,20 @@
 """What this process has learnt about each kernel: that it has proved itself, or how it failed."""
 
-import concurrent.futures
 import functools
 import threading
 import warnings
 from collections.abc import Callable, Hashable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 
 from pallas_kernels import backends, proof
+from pallas_kernels.jax_internals.lowering import apart
 from pallas_kernels.target import Target
 from pallas_kernels.task import Scalars, Task
 
-T = TypeVar("T")
 SWITCH = "OPTAX_EXT_BACKEND"
+_QUICKLY = {"xla_backend_optimization_level": 0}
 
 _lock = threading.RLock()
 _failures: dict[str | None, str] = {}
@@ -24,8 +24,8 @@ _proved: set[tuple[str, bool]] = set()
 _compiled_alone: dict[Hashable, str | None] = {}
 
 
-class ProofError(RuntimeError):
-    """A kernel has failed its self-check where XLA cannot take over."""
+class KernelError(RuntimeError):
+    """A kernel has failed where XLA cannot take over."""
 
 
 def forget() -> None:
@@ -47,12 +47,14 @@ def _warn(reason: str) -> None:
     )
 
 
-def failure(name: str) -> str | None:
+def failure(name: str | None) -> str | None:
     return _failures.get(name) or _failures.get(None)
 
 
-def revoke(name: str | None, reason: str) -> None:
+def _revoke(name: str | None, reason: str) -> None:
     """Leaves all further work of this kernel to XLA, with one warning."""
+    if name:
+        _check_is_alone(reason)
     with _lock:
         is_news = name not in _failures
         _failures.setdefault(name, reason)
@@ -60,30 +62,41 @@ def revoke(name: str | None, reason: str) -> None:
         _warn(reason)
 
 
-def apart(function: Callable[[], T]) -> T:
-    """Calls a function outside the caller's trace, mesh and lowering, which belong to a thread."""
-    with concurrent.futures.ThreadPoolExecutor(1) as pool:
-        return pool.submit(jax.enable_x64(jax.config.jax_enable_x64)(function)).result()
+def _check_is_alone(reason: str) -> None:
+    if jax.process_count() > 1:
+        raise KernelError(
+            f"In process {jax.process_index()}, {reason}. All processes must compile the same "
+            f"program, so set {SWITCH}=xla in each of them."
+        )
+
+
+def give_up(target: Target, error: Exception, *, forced: bool = False) -> None:
+    """Revokes the target's kernel, or with no platform all kernels. A forced one raises."""
+    if forced or isinstance(error, KernelError | Warning):
+        raise error
+    name = backends.KERNEL_OF_PLATFORM.get(target.platform or "")
+    culprit = f"the {name.upper()} kernel" if name else f"our hook into JAX {jax.__version__}"
+    _revoke(name, f"{culprit} failed ({cause(error)})")
 
 
 def lowered(function: Callable[..., Any], args: Any, device: Any) -> Any:
     """The function, lowered for one device and for arguments of these types."""
     sharding = jax.sharding.make_single_device_sharding(device)
     types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), args)
-    return jax.jit(function).trace(*types).lower()
+    with jax.default_device(device):
+        return jax.jit(function).trace(*types).lower()
 
 
 def _self_check(name: str, target: Target, *, stacked: bool) -> str | None:
     """What goes wrong on the device. A kernel that cannot even be lowered raises."""
-    sample = proof.sample(stacked=stacked)
-    on_kernel = functools.partial(proof.on_kernel, backends.load(name), target)
-    with jax.default_device(target.device), concurrent.futures.ThreadPoolExecutor(1) as pool:
-        # XLA compiles its own program while the kernel is being generated.
-        reference = pool.submit(lowered(proof.on_xla, sample, target.device).compile)
-        program = lowered(on_kernel, sample, target.device)
+    kernel = backends.load(name)
+    with jax.default_device(target.device):
+        sample = proof.sample(kernel, target, stacked=stacked)
+        program = lowered(functools.partial(proof.on_kernel, kernel, target), sample, target.device)
+        reference = lowered(proof.on_xla, sample, target.device).compile(_QUICKLY)
         try:
             arguments = jax.device_put(sample, target.device)
-            results = program.compile()(*arguments), reference.result()(*arguments)
+            results = program.compile()(*arguments), reference(*arguments)
             return proof.difference(*jax.device_get(results))
         except jax.errors.JaxRuntimeError as error:
             return cause(error)
@@ -99,13 +112,8 @@ def prove(name: str, target: Target, *, forced: bool, stacked: bool = False) -> 
             return
     reason = f"the {name.upper()} kernel failed its self-check ({finding})"
     if forced:
-        raise ProofError(f'backend="{name}" cannot run: {reason}. Use backend="auto".')
-    if jax.process_count() > 1:
-        raise ProofError(
-            f"In process {jax.process_index()}, {reason}. All processes must compile the same "
-            f"program, so set {SWITCH}=xla in each of them."
-        )
-    revoke(name, reason)
+        raise KernelError(f'backend="{name}" cannot run: {reason}. Use backend="auto".')
+    _revoke(name, reason)
 
 
 def fails_to_compile(name: str, task: Task, scalars: Scalars, target: Target) -> str | None:
@@ -123,6 +131,7 @@ def fails_to_compile(name: str, task: Task, scalars: Scalars, target: Target) ->
             apart(lambda: lowered(run, args, target.device).compile())
         except Exception as error:
             reason = f"the {name.upper()} kernel does not compile ({cause(error)})"
+            _check_is_alone(reason)
         _compiled_alone[key] = reason
     if reason and is_first_failure:
         _warn(reason)

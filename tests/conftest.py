@@ -23,6 +23,7 @@ import pytest
 from benchmarks.compiled import TPUS
 from pallas_kernels.dispatch import Request
 from tests.helpers import HAS_GPU_KERNEL, backend_options
+from tests.pairs import in_pairs
 
 BEYOND = {
     "cpu": {"complex64", "complex128"},
@@ -33,6 +34,16 @@ BEYOND = {
 gc.set_threshold(200_000)  # Tracing makes so many objects that collecting took 15% of the time.
 jax.config.update("jax_num_cpu_devices", 8)
 jax.config.update("jax_numpy_rank_promotion", "raise")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--all-combinations", action="store_true", help="cross all options with all")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -k, so that CI's shares add up to one whole.
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--all-combinations"):
+        items[:] = in_pairs(items)
 
 
 @pytest.fixture(params=["xla", "cpu", "gpu", "tpu"])

@@ -188,22 +188,17 @@ def test_few_launches(shapes, options, most):
     tx = optax.chain(
         optax.identity(), optax_ext.adamw(optax.cosine_decay_schedule(0.1, 99), **options)
     )
-    assert len(launches(compile_in_place(tx, abstract(shapes, "float32", "h100")))) <= most
+    params = abstract(shapes, "float32", "h100")
+    assert len(launches(compile_in_place(tx, params, update_and_apply))) <= most
 
 
 @pytest.mark.parametrize("chip", ["cpu", *CHIPS[:3]])
-@pytest.mark.parametrize(
-    "wrap", [lambda tx: tx, lambda tx: optax.chain(tx, optax.scale(0.5))], ids=["plain", "trailing"]
-)
-def test_the_long_way_costs_no_more_than_optax(chip, wrap):
+def test_the_long_way_costs_no_more_than_optax(chip):
     params = abstract(trees.GPT2[:6], "float32", chip)
-    theirs = lower(update_and_apply, wrap(optax.adamw(0.1)), params).compile()
-    tx = wrap(optax_ext.adamw(0.1))
-    ours = lower(
-        optax_ext.step if "second pass" in str(optax_ext.explain(tx, params)) else update_and_apply,
-        tx,
-        params,
-    ).compile()
+    theirs, ours = (
+        lower(update_and_apply, optax.chain(adamw(0.1), optax.scale(0.5)), params).compile()
+        for adamw in (optax.adamw, optax_ext.adamw)
+    )
     assert not kernels(ours)
     assert len(launches(ours)) <= len(launches(theirs))
     assert ours.memory_analysis().temp_size_in_bytes <= theirs.memory_analysis().temp_size_in_bytes

@@ -1,6 +1,7 @@
 """The generated code fits XLA and other processors, and steps aside where it might not."""
 
 import ctypes
+import dataclasses
 import functools
 import importlib.metadata
 import re
@@ -186,3 +187,19 @@ def test_on_arm_each_shared_counter_acquires_and_releases():
     atomics = re.findall(r"^\t(ldadd\w*|stadd\w*|ldset\w*)", target.emit_assembly(module), re.M)
     assert len(atomics) >= 6
     assert set(atomics) <= {"ldaddal", "ldsetal"}
+
+
+@pytest.mark.parametrize("name", ["neoverse-v1", "neoverse-v2", "neoverse-n2"])
+def test_a_processors_name_brings_no_sve_with_it(name, monkeypatch):
+    (signature,) = cpu_code.signatures(optax_ext.adamw(0.1, **FIVE_BYTES), "bfloat16")
+    monkeypatch.setattr(machine.llvm, "get_process_triple", lambda: "aarch64-unknown-linux-gnu")
+    monkeypatch.setattr(machine.llvm, "get_host_cpu_name", lambda: name)
+
+    def uses_sve(processor):
+        source = handler.build(dataclasses.replace(signature, tuning=processor.tuning))
+        module, target = machine.optimise(str(source), processor)
+        return bool(re.search(r"\b[zp]\d+\.[bhsd]\b", target.emit_assembly(module)))
+
+    processor = machine.host.__wrapped__()
+    assert not uses_sve(processor)
+    assert uses_sve(processor._replace(features=""))

@@ -16,6 +16,7 @@ import optax_ext
 from benchmarks.compiled import devices
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
 from pallas_kernels import dispatch
+from pallas_kernels.target import Target
 from pallas_kernels.task import Task, blocks_shape, row_major_strides
 from tests import scanned_models
 from tests.helpers import assert_identical, assert_same_up_to_ties, random_tree, train
@@ -126,6 +127,11 @@ def test_one_corrupted_instruction_is_noticed(pattern, replacement, error):
         assert_same_up_to_ties(run(*args), expected)
 
 
+def on_the_gpu():
+    target = Target.of_device(devices(CHIP)[0], partitioned=False)
+    return dict(request=dispatch.Request("gpu"), target=target)
+
+
 def _write_index(operands, scalars, tile):
     scales = {"scale": operands["scale"] + 1} if "scale" in operands else {}
     return {"x": operands["x"] + tile.index()} | scales
@@ -145,7 +151,7 @@ def test_the_last_programs_of_a_huge_leaf_reach_its_end(shape, has_blocks, is_sh
     strides = row_major_strides((*shape[:-1], shape[-1] * (3 if is_shard else 1)))
     blocks = {"scale": jax.ShapeDtypeStruct(blocks_shape(shape), "int16")} if has_blocks else {}
     task = Task({"x": jax.ShapeDtypeStruct(shape, "int32")}, blocks, _write_index, strides)
-    update = functools.partial(dispatch.run, scalars={}, request=dispatch.Request("gpu"))
+    update = functools.partial(dispatch.run, scalars={}, **on_the_gpu())
     (kernel,) = Program(update, ([task],), devices(CHIP)[0], donate_argnums=0).kernels
     memory = kernel.memory()
     kernel.run(memory, range(kernel.blocks - 8, kernel.blocks))
@@ -162,7 +168,7 @@ def test_the_last_programs_of_a_huge_leaf_reach_its_end(shape, has_blocks, is_sh
 
 def test_the_last_program_of_a_huge_sum_reads_the_end():
     task = Task({"x": jax.ShapeDtypeStruct((2**32 + 8192,), "bfloat16")}, {}, _widen)
-    total = functools.partial(dispatch.total, request=dispatch.Request("gpu"))
+    total = functools.partial(dispatch.total, **on_the_gpu())
     (kernel,) = Program(total, ([task],), devices(CHIP)[0]).kernels
     memory = kernel.memory()
     source = [kind.size for kind in kernel.buffers].index(task.size)

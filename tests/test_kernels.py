@@ -13,6 +13,7 @@ import optax_ext
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from pallas_kernels import backends, dispatch
 from pallas_kernels.dispatch import Request
+from pallas_kernels.target import Target
 from pallas_kernels.task import Source, Task
 from tests.helpers import (
     HAS_GPU_KERNEL,
@@ -89,13 +90,11 @@ def test_block_codes_on_whole_and_ragged_rows(shape, kernel, route):
 
 @pytest.mark.parametrize("in_place", [True, False])
 def test_steps_and_skips_with_and_without_donation(in_place, kernel, monkeypatch):
-    run = dispatch._run
+    run = dispatch.run
     monkeypatch.setattr(
         dispatch,
-        "_run",
-        lambda request, target, *work: run(
-            request, dataclasses.replace(target, in_place=in_place), *work
-        ),
+        "run",
+        lambda *args: run(*args[:-1], dataclasses.replace(args[-1], in_place=in_place)),
     )
     # Other shapes in each case, or JAX would reuse the first one's trace.
     params = random_tree(dict(flat=(66, 64), ragged=(67, 77 + in_place), small=(130,)), "bfloat16")
@@ -143,7 +142,8 @@ def test_a_shards_indices_are_those_of_the_whole_array(blocks, backend):
         body,
         strides,
     )
-    (result,) = jax.jit(lambda task: dispatch.run([task], {}, Request(**backend)))(task)
+    target = Target.of_device(jax.devices()[0], partitioned=False, interpret=backend["interpret"])
+    (result,) = jax.jit(lambda task: dispatch.run([task], {}, Request(**backend), target))(task)
     assert_identical(result["x"], np.tensordot(strides, np.indices(shape), 1).astype(np.int32))
 
 

@@ -19,6 +19,7 @@ from tests.helpers import (
     advance,
     assert_close,
     assert_same_up_to_ties,
+    jitted_advance,
     random_tree,
     train,
 )
@@ -137,14 +138,12 @@ def memory(tree):
 @pytest.mark.parametrize("jitted", [True, False])
 def test_state_in_host_memory_stays_there(name, jitted, route):
     tx, params, grads = OPTIMIZERS[name](), *(random_tree(SHAPES, "bfloat16", i) for i in range(2))
-    expected, state = train(tx, params, [grads] * 2, route), tx.init(on_host(params))
+    expected, state = (params, tx.init(params)), tx.init(on_host(params))
     assert memory(state) == {"pinned_host"}
+    call = jitted_advance if jitted else advance
     for _ in range(2):
-        params, state = (
-            train(tx, params, [grads], route, state)
-            if jitted
-            else advance(tx, route, grads, state, params)
-        )
+        expected = call(tx, route, grads, *expected[::-1])
+        params, state = call(tx, route, grads, state, params)
     assert (memory(params), memory(state)) == ({"device"}, {"pinned_host"})
     assert_same_up_to_ties((params, state), expected)
     assert memory(optax_ext.get_masters(tx, state, params)) == {"device"}

@@ -1,5 +1,6 @@
 """Under "auto", a kernel that fails or miscomputes costs one warning, and never the run."""
 
+import contextlib
 import functools
 import os
 import subprocess
@@ -13,15 +14,17 @@ import numpy as np
 import optax
 import pytest
 from flax.linen import fp8_ops
+from jax.interpreters import partial_eval
 from llvmlite import binding
 
 import optax_ext
 import optax_ext.flax
 from benchmarks.compiled import abstract, kernels, lower
-from pallas_kernels import backends, dispatch, jax_internals, proof, trust
+from pallas_kernels import backends, dispatch, proof, trust
 from pallas_kernels.backends import cpu
 from pallas_kernels.backends.cpu import ffi, instructions, machine
 from pallas_kernels.dispatch import Request
+from pallas_kernels.jax_internals import jaxprs, tracers
 from pallas_kernels.target import Target
 from pallas_kernels.task import Task
 from tests.helpers import assert_close, backend_options, train
@@ -62,7 +65,7 @@ def cannot_be_traced(patch):
 def cannot_be_lowered(patch):
     """It passes the self-check, and then fails deep inside functions that are half written."""
     trust.prove("cpu", Target("cpu", jax.devices("cpu")[0]), forced=True)
-    unknown = jax.jit(jax.jit(jax_internals.new_operation("unknown", lambda x: x)))
+    unknown = jax.jit(jax.jit(jaxprs.new_operation("unknown", lambda x: x)))
     run = cpu.run
     patch.setattr(cpu, "run", lambda *args: jax.tree.map(unknown, run(*args)))
     patch.setattr(cpu, "sums", lambda tasks, target: [{"plain": unknown(jnp.float32(0))}])
@@ -125,18 +128,20 @@ def test_the_self_check_runs_once_whatever_surrounds_the_first_step(monkeypatch)
     assert verdicts == [None]
 
 
-def test_a_mismatch_raises_in_a_job_of_several_processes(monkeypatch):
-    miscomputes(monkeypatch)
+@pytest.mark.parametrize("fault", [miscomputes, cannot_be_imported, cannot_be_lowered])
+def test_any_failure_raises_in_a_job_of_several_processes(fault, monkeypatch):
+    fault(monkeypatch)
     monkeypatch.setattr(jax, "process_count", lambda: 2)
-    with pytest.raises(RuntimeError, match=r"self-check.*OPTAX_EXT_BACKEND=xla in each"):
+    with pytest.raises(RuntimeError, match=r"CPU kernel.*OPTAX_EXT_BACKEND=xla in each"):
         train(optax_ext.adam(0.1), PARAMS, [PARAMS])
 
 
 @pytest.mark.parametrize("name", ["gpu", "tpu"])
 @pytest.mark.parametrize("stacked", [False, True])
 def test_the_self_check_passes_on_the_other_kernels(name, stacked):
-    sample = proof.sample(stacked=stacked)
     target = Target("cpu", interpret=backend_options(name)["interpret"])
+    sample = proof.sample(backends.load(name), target, stacked=stacked)
+    assert len(sample[0]) == 2
     on_kernel = jax.jit(functools.partial(proof.on_kernel, backends.load(name), target))
     if target.interpret:
         assert proof.difference(on_kernel(*sample), proof.on_xla(*sample)) is None
@@ -211,8 +216,8 @@ for name in [x for x in vars(jax.extend.core) if not x.startswith("_")]:
     delattr(jax.extend.core, name)
 del jax.interpreters.batching.fancy_primitive_batchers
 import optax_ext
-from pallas_kernels import jax_internals
-jax_internals._equation = jax_internals._producer = lambda x: x.renamed
+from pallas_kernels.jax_internals import jaxprs, tracers
+jaxprs._equation = tracers._producer = lambda x: x.renamed
 params = np.ones((300, 300), "float32")
 with warnings.catch_warnings(record=True, action="always") as caught:
     for tx in (
@@ -233,6 +238,71 @@ def test_the_import_and_the_step_survive_a_jax_whose_insides_have_moved():
         [sys.executable, "-c", MOVED], env=environment, capture_output=True, text=True
     )
     assert result.stdout.startswith("1 optax_ext runs on XLA, because"), result.stderr
+
+
+@pytest.mark.parametrize("change", ["is gone", "takes other arguments", "is not traced"])
+def test_a_changed_tracer_costs_the_kernel_and_one_warning(change, monkeypatch, request):
+    class Changed:
+        def __init__(self, *, trace, aval, val, line_info, parent):
+            pass
+
+    if change == "is gone":
+        monkeypatch.delattr(partial_eval, "DynamicJaxprTracer")
+    else:
+        monkeypatch.setattr(
+            partial_eval, "DynamicJaxprTracer", Changed if "not" in change else object
+        )
+    request.addfinalizer(tracers._update_type.cache_clear)
+    tracers._update_type.cache_clear()
+    with pytest.warns(RuntimeWarning, match="our hook into JAX") as caught:
+        for factory, route in zip(FRONT_ENDS.values(), ["update", "step", "step"], strict=True):
+            assert_close(train(factory(), PARAMS, [PARAMS], route)[0], 0.9 * PARAMS)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("how", ["one device", "mesh"])
+def test_the_self_check_runs_on_the_steps_own_device(how, monkeypatch):
+    checked, devices = [], jax.devices("cpu")
+    monkeypatch.setattr(trust, "_self_check", lambda _, x, stacked: checked.append(x.device))
+    mesh = jax.make_mesh((2,), ("x",), devices=devices[1:3])
+    with jax.set_mesh(mesh) if how == "mesh" else contextlib.nullcontext():
+        params = jax.device_put(PARAMS, jax.P() if how == "mesh" else devices[1])
+        train(optax_ext.adam(0.1), params, [params], "update")
+    assert checked == [devices[1]]
+
+
+def test_the_self_check_tries_only_tasks_that_the_kernel_takes(monkeypatch):
+    def objection(task, scalars, target):
+        return "it is stored with another axis first" if task.shape[-1] == 77 else None
+
+    shapes, run = [], cpu.run
+    monkeypatch.setattr(cpu, "objection", objection)
+    monkeypatch.setattr(
+        cpu, "run", lambda x, *rest: shapes.extend(y.shape for y in x) or run(x, *rest)
+    )
+    trust.prove("cpu", Target("cpu", jax.devices("cpu")[0]), forced=True, stacked=True)
+    assert shapes == [(1, 32, 128)]
+
+
+LATE = """
+import threading, jax, numpy as np, optax_ext
+def train():
+    threading.main_thread().join()
+    tx, params = optax_ext.adam(0.1), np.ones((2, 4), "float32")
+    with jax.set_mesh(jax.make_mesh((1,), ("x",))):
+        params = jax.device_put(params, jax.P("x"))
+        step = jax.jit(lambda params: optax_ext.step(tx, params, tx.init(params), params)[0])
+        print("pallas_kernels" in step.lower(params).as_text(), f"{step(params).max():.2f}")
+threading.Thread(target=train).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_keeps_the_kernel():
+    environment = os.environ | {"JAX_PLATFORMS": "cpu"}
+    result = subprocess.run(
+        [sys.executable, "-c", LATE], env=environment, capture_output=True, text=True
+    )
+    assert result.stdout == "True 0.90\n", result.stderr
 
 
 def test_flaxs_name_for_float8_statistics_is_the_one_that_we_use():
@@ -262,11 +332,9 @@ def test_auto_takes_xla_on_other_gpus(runtime, capability):
 
 def test_tracing_is_linear_in_the_number_of_leaves(monkeypatch):
     def values_looked_at(leaves):
-        made, init = [], jax_internals._Inner.__init__
+        made, init = [], tracers._Inner.__init__
         with monkeypatch.context() as patch:
-            patch.setattr(
-                jax_internals._Inner, "__init__", lambda *x, **y: made.append(init(*x, **y))
-            )
+            patch.setattr(tracers._Inner, "__init__", lambda *x, **y: made.append(init(*x, **y)))
             tx, params = FRONT_ENDS["accumulate"](), [jnp.ones(2)] * leaves
             grads = jax.jit(lambda p: jax.lax.scan(lambda p, _: (p[::-1], None), p, length=2)[0])
             jax.eval_shape(lambda p: optax_ext.step(tx, grads(p), tx.init(p), p), params)
@@ -287,7 +355,9 @@ def test_the_cpu_kernel_reaches_past_32_bits_in_place():
     @functools.partial(jax.jit, donate_argnums=0)
     def update(x):
         task = Task({"x": x}, {}, _add_index, (shape[1], 1))
-        return dispatch.run([task], {}, Request("cpu"))[0]["x"]
+        return dispatch.run([task], {}, Request("cpu"), Target("cpu", jax.devices("cpu")[0]))[0][
+            "x"
+        ]
 
     ones = jnp.ones(shape, jnp.int8)
     address = ones.unsafe_buffer_pointer()

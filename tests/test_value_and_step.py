@@ -13,7 +13,7 @@ from flax import linen, nnx
 from jax import lax
 
 import optax_ext
-from benchmarks.compiled import launches
+from benchmarks.compiled import launches, peak_bytes
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from optax_ext import accumulate, fuse, value_and_step
 from optax_ext._step.early import plan
@@ -275,11 +275,11 @@ def test_an_unknown_form_of_scan_and_a_call_outside_jit_take_the_ordinary_way(mo
     with pytest.warns(UserWarning, match="under jax.jit"):
         found = value_and_step(models.plain, tx)(params, tx.init(params), X)
     assert_close(found, ordinary(models.plain, tx)(params, tx.init(params), X))
-    monkeypatch.setattr("pallas_kernels.jax_internals._SCAN_PARAMS", {"jaxpr"})
+    monkeypatch.setattr("pallas_kernels.jax_internals.jaxprs._SCAN_PARAMS", {"jaxpr"})
     with pytest.warns(UserWarning, match="form of JAX.*is not known"):
         assert_same_steps(models.plain, tx, params, steps=1)
     assert timings(models.plain, tx, params)["up"].reason == plan.UNKNOWN_FORM
-    monkeypatch.setattr("pallas_kernels.jax_internals._placeholder_primitive", lambda: jax.moved)
+    monkeypatch.setattr("pallas_kernels.jax_internals.jaxprs._equation", lambda x: x.moved)
     with pytest.warns(UserWarning, match="form of JAX.*is not known"):
         assert_same_steps(models.plain, tx, params, steps=1)
 
@@ -321,3 +321,70 @@ def test_no_stacked_array_is_copied_or_sliced_back(name, on_cpu):
 def test_arguments_in_the_wrong_order_are_refused():
     with pytest.raises(TypeError, match="loss function first"):
         value_and_step(ADAMW(), models.plain)
+
+
+def test_a_keyword_argument_that_only_the_loss_takes_gets_a_warning():
+    tx, params = ADAMW(), models.parameters()
+    train_step = value_and_step(lambda params, x, mask=1: mask * models.plain(params, x), tx)
+    with pytest.warns(UserWarning, match="does not get mask=.*by position"):
+        jax.eval_shape(train_step, params, tx.init(params), X, mask=0.0)
+    with warnings.catch_warnings(action="error"):
+        jax.eval_shape(train_step, params, tx.init(params), X, grad_scale=2.0, value=1.0)
+
+
+def test_a_reshard_before_the_scan_still_sums_the_gradient(on_cpu):
+    axis_types = (jax.sharding.AxisType.Explicit,)
+    mesh = jax.make_mesh((2,), ("d",), axis_types, devices=jax.devices("cpu")[:2])
+
+    def loss(layers, x):
+        layers = jax.reshard(layers, jax.P(None, None, None, reduced={"d"}))
+        return jnp.mean(lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, layers)[0] ** 2)
+
+    with jax.set_mesh(mesh):
+        layers = jax.device_put(models.parameters()["layers"]["up"][..., :48], jax.P())
+        assert_same_steps(loss, ADAMW(), layers, x=jax.device_put(X, jax.P("d")))
+
+
+def test_under_a_loss_scale_the_gradient_is_still_added_to_the_sum_early():
+    tx, params = (
+        optax_ext.dynamic_loss_scale(accumulate(ADAMW(), 2), 1),
+        models.parameters("float16"),
+    )
+    assert early_leaves(models.plain, tx, params) == ALL
+    assert_same_steps(models.plain, tx, params)
+    state = tx.init(params)
+    _, *new = jax.jit(value_and_step(models.plain, tx))(params, state, X * jnp.inf)
+    assert_identical((new[0], new[1].inner_state), (params, state.inner_state))
+
+
+@pytest.mark.parametrize("name", ["guarded", "fuse", "accumulate"])
+def test_it_keeps_no_tracer(name):
+    tx, dtype, _ = CASES[name]
+    params = models.parameters(dtype)
+    with jax.checking_leaks():
+        train_step = jax.jit(value_and_step(models.plain, tx, with_metrics=True))
+        assert train_step.lower(params, tx.init(params), X).out_info[0].shape == ()
+
+
+@pytest.mark.parametrize("how", ["xla", "5 bytes", "lr_scale", "automatic mesh"])
+def test_where_xla_runs_the_leaf_it_takes_no_more_memory_than_the_ordinary_step(how, on_cpu):
+    def loss(layers, x):
+        layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))
+        return jnp.mean(lax.scan(layer, x, layers)[0].astype("float32") ** 2)
+
+    tx = {
+        "xla": ADAMW(backend="xla"),
+        "5 bytes": ADAMW(backend="xla", **FIVE_BYTES),
+        "lr_scale": ADAMW(lr_scale=np.ones((80, 1, 128))),
+        "automatic mesh": ADAMW(),
+    }[how]
+    params, x = np.zeros((80, 128, 128), jnp.bfloat16), np.ones((4, 128), jnp.bfloat16)
+    if how == "automatic mesh":
+        mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+        params = jax.device_put(params, jax.NamedSharding(mesh, jax.P(None, "x")))
+    early, usual = (
+        jax.jit(way(loss, tx), donate_argnums=(0, 1)).lower(params, tx.init(params), x).compile()
+        for way in (value_and_step, ordinary)
+    )
+    assert peak_bytes(early) <= peak_bytes(usual) - params.nbytes / 4
+    assert not re.search(r"\[80,(128|64),128\]\S* copy\(", early.as_text())

@@ -21,7 +21,7 @@ from benchmarks.compiled import (
 from benchmarks.models import MODELS
 from benchmarks.optax_factories import clipped
 from benchmarks.storage import COMPACT
-from pallas_kernels import dispatch, origin
+from pallas_kernels import origin, trust
 from tests.helpers import EACH_CHIP, assert_close, random_tree
 
 OURS = {
@@ -100,7 +100,7 @@ GRADIENTS = {
 
 @pytest.mark.parametrize("name", GRADIENTS)
 @pytest.mark.parametrize("limit", [None, 0.1, 1e3])
-def test_a_gradient_taken_at_its_origin_has_the_same_value(name, limit):
+def test_a_gradient_taken_at_its_origin_has_the_same_value(name, limit, monkeypatch):
     params = random_tree(dict(a=(8, 16), b=(8, 16), c=(5,)))
     x = random_tree({"x": (4, 8)}, "bfloat16")["x"]
 
@@ -110,7 +110,9 @@ def test_a_gradient_taken_at_its_origin_has_the_same_value(name, limit):
         step = jax.jit(lambda p, x: optax_ext.step(tx, GRADIENTS[name](p, x), tx.init(p), p))
         return step.lower(params, x).compile({"xla_allow_excess_precision": False})(params, x)
 
-    assert_close(run("auto"), run("xla"))
+    found = run("auto"), run("xla")
+    monkeypatch.setattr(origin, "producer", lambda x: None)
+    assert_close(found, (run("xla"),) * 2)
 
 
 @pytest.mark.parametrize("name", [name for name in GRADIENTS if name != "reciprocal"])
@@ -133,9 +135,8 @@ def test_the_kernel_reads_a_gradient_in_the_dtype_that_it_was_made_in(name, on_c
     ],
     ids=["accumulate", "fuse"],
 )
-def test_forced_xla_never_enters_jaxs_internals(tx, monkeypatch):
-    monkeypatch.setattr(origin, "producer", None)
-    monkeypatch.setattr(dispatch, "for_target", None)
+def test_forced_xla_never_tries_a_kernel(tx, monkeypatch):
+    monkeypatch.setattr(trust, "prove", None)
     step = jax.jit(lambda p: optax_ext.step_with_metrics(tx, 2 * p, tx.init(p), p))
     params, _, metrics = step(jnp.ones(4))
     assert_close((params, metrics["grad_norm"]), (jnp.full(4, 0.9), 4.0))

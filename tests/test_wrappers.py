@@ -167,16 +167,20 @@ def test_eager_steps_keep_only_the_latest_transformations_alive():
     assert [reference() for reference in references[:4]] == [None] * 4
 
 
-def test_nested_windows_trace_their_optimizer_once_more_for_each_level():
+@pytest.mark.parametrize(
+    ("step", "expected"), [(optax_ext.step, 1), (optax_ext.step_with_metrics, 2)]
+)
+def test_nested_wrappers_trace_their_optimizer_once_and_a_report_once_more(step, expected):
     def traces(depth):
         seen = []
         tx = optax.stateless(lambda grads, _: seen.append(1) or grads)
         for _ in range(depth):
-            tx = optax.chain(optax_ext.accumulate(tx, 2))
-        jax.eval_shape(functools.partial(optax_ext.step_with_metrics, tx), ONE, tx.init(ONE), ONE)
+            tx = optax.chain(optax_ext.dynamic_loss_scale(optax.chain(optax_ext.accumulate(tx, 2))))
+        tx = optax_ext.with_shardings(optax_ext.fuse(tx), None)
+        jax.eval_shape(functools.partial(step, tx), ONE, tx.init(ONE), ONE)
         return len(seen)
 
-    assert [traces(depth) for depth in (1, 5)] == [3, 7]
+    assert [traces(depth) for depth in (1, 5)] == [expected] * 2
 
 
 def test_map_params_works_where_it_cannot_be_seen(monkeypatch):

@@ -12,9 +12,9 @@ from optax_ext.formats.bits import round_to
 from optax_ext.formats.floats import widened
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import MASTER, PARAM, UPDATE
-from pallas_kernels.task import Arrays, Scalars, Tile
+from pallas_kernels.task import Arrays, Body, Scalars, Tile
 
-GRAD = "grad"
+GRAD, NEW_PARAM = "grad", "new_param"
 GRAD_NORM, UPDATE_NORM = "grad_norm", "update_norm"
 """Scalars among the results of a leaf, where its metrics are wanted."""
 
@@ -23,13 +23,14 @@ Maths = Callable[[Arrays, StepScalars, Tile], Arrays]
 and the slots, all as plain floats. It returns the new slots, and the weight's `UPDATE`."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Body:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class LeafBody:
     maths: Maths
     formats: Formats
-    update_dtype: np.dtype | None
-    """None to write the parameter, rather than an update."""
     noisy: bool
+    writes_param: bool = False
+    update_dtype: np.dtype | None = None
+    """None to give no update."""
 
     def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         format = self.formats.weight
@@ -53,7 +54,12 @@ class Body:
         results |= self.formats.encode(results, noise, tile, step.own)
         if change is None:
             return results
-        return results | format.moved(weight, values.get(PARAM), change, noise, self.update_dtype)
+        exact, change = values.get(PARAM), change.astype(widened(format.dtype))
+        if self.update_dtype is not None:
+            results |= format.update(weight, exact, change, noise, self.update_dtype)
+        if self.writes_param:  # This master replaces the one that goes with the update.
+            results |= format.write(values[PARAM] + change, noise)
+        return results
 
 
 def squared_change(old: jax.Array, new: jax.Array) -> jax.Array:
@@ -64,7 +70,7 @@ def squared_change(old: jax.Array, new: jax.Array) -> jax.Array:
 class Change:
     """How far a body would move each exact weight, squared. It writes nothing."""
 
-    body: Body
+    body: LeafBody
 
     def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         results = self.body(operands, scalars, tile)
@@ -72,3 +78,14 @@ class Change:
             self.body.formats.weight.as_stored(x[PARAM], x.get(MASTER)) for x in (operands, results)
         )
         return {UPDATE_NORM: squared_change(old, new)}
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparing:
+    """A body that leaves the old parameter as it is, and writes `NEW_PARAM` in its place."""
+
+    body: Body
+
+    def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+        results = self.body(operands, scalars, tile)
+        return {NEW_PARAM if name == PARAM else name: x for name, x in results.items()}

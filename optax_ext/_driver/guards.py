@@ -1,6 +1,5 @@
 """Unscaling, clipping and skipping, from one read of the gradients."""
 
-import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -8,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._driver import jobs
+from optax_ext._driver import work
 from optax_ext._driver.body import GRAD
+from optax_ext._driver.job import Job
 from optax_ext._driver.plan import Plan
-from optax_ext._driver.scalars import StepScalars, scalar_dtype
+from optax_ext._driver.scalars import StepScalars, next_count, scalar_dtype
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Guards
 from optax_ext.formats.floats import widened
@@ -39,9 +39,9 @@ class Squares(NamedTuple):
         shrink = jnp.where(overflowed, _SHRINK, 1).astype(self.plain.dtype)
         return root(jnp.where(overflowed, self.shrunk, self.plain)), shrink
 
-    def unscaled_norm(self, scale: Number) -> jax.Array:
+    def unscaled_norm(self, scale: Number | None) -> jax.Array:
         norm, shrink = self.norm()
-        return norm / jnp.asarray(scale, norm.dtype) / shrink
+        return norm / jnp.asarray(1 if scale is None else scale, norm.dtype) / shrink
 
 
 def _squares(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
@@ -53,10 +53,14 @@ def _squares(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
 
 
 def sum_of_squares(plans: Sequence[Plan], request: Request) -> Squares:
-    readings = [jobs.Job(x, {}, _squares, (), lazy=True) for x in plans if x.grad is not None]
+    readings = [
+        Job(plan, {}, _squares, Squares._fields, lazy=True)
+        for plan in plans
+        if plan.grad is not None
+    ]
     if not readings:
         return Squares(*jnp.zeros(2, "float32"))
-    return Squares(**jobs.total(readings, request))
+    return Squares(**work.total(readings, request))
 
 
 def _largest_safe_norm(formats: Collection[Formats]) -> float:
@@ -68,31 +72,47 @@ def _largest_safe_norm(formats: Collection[Formats]) -> float:
     return min((x if x < 2**16 else x**0.5 / 1.01 for x in limits), default=np.inf)
 
 
+class Verdict(NamedTuple):
+    step: StepScalars
+    """The factors on the gradients, and whether the step takes place."""
+    norm: jax.Array | None = None
+    """The unscaled one, if it was needed."""
+    overflowed: jax.Array | None = None
+    """Under `drops_overflow`, whether any gradient is not finite."""
+
+    def counted(self, skipped: jax.Array) -> jax.Array:
+        """The count of skips after this step. A loss scale counts its overflows itself."""
+        more = next_count(skipped)
+        if self.overflowed is not None:
+            more = jnp.where(self.overflowed, skipped, more)
+        return self.step.unless_skipped(skipped, more)
+
+
 def guard(
     guards: Guards, plans: Sequence[Plan], formats: Collection[Formats], request: Request
-) -> tuple[StepScalars, jax.Array | None]:
-    """The factors on the gradients and whether the step takes place; and the norm, if needed."""
+) -> Verdict:
     dtype = scalar_dtype(each.weight.dtype for each in formats)
     scale = jnp.asarray(1 if guards.grad_scale is None else guards.grad_scale, dtype)
     step = StepScalars({}, grad_factor=None if guards.grad_scale is None else 1 / scale)
-    conditions = [~jnp.asarray(flag, bool) for flag in guards.skips]
-    unscaled = None
-    if guards.needs_norm:
-        squares = guards.squares or sum_of_squares(plans, request)
-        norm, shrink = (x.astype(dtype) for x in squares.norm())
-        factor = 1 / (shrink * scale)
-        unscaled = squares.unscaled_norm(scale)
-        if guards.skip_above is not None:
-            conditions.append(unscaled <= jnp.asarray(guards.skip_above, unscaled.dtype))
-        if guards.clip_norm is not None:
-            # Two factors together unscale and clip. One alone could underflow.
-            limit = jnp.asarray(guards.clip_norm, dtype)
-            within = norm <= limit * shrink * scale
-            factor = jnp.where(within, factor, limit / jnp.where(within, 1, norm))
-            step = step._replace(grad_shrink=shrink, grad_factor=factor)
-        if guards.skip_nonfinite:
-            is_safe = norm * jnp.abs(factor) < _largest_safe_norm(formats)
-            conditions += [jnp.isfinite(scale), jnp.isfinite(1 / scale), is_safe]
-    if conditions:
-        step = step._replace(enabled=functools.reduce(jnp.logical_and, conditions))
-    return step, unscaled
+    for flag in guards.skips:
+        step = step.only_if(~jnp.asarray(flag, bool))
+    if not guards.needs_norm:
+        return Verdict(step)
+    squares = sum_of_squares(plans, request)
+    norm, shrink = (x.astype(dtype) for x in squares.norm())
+    factor = 1 / (shrink * scale)
+    unscaled = squares.unscaled_norm(scale)
+    if guards.skip_above is not None:
+        step = step.only_if(unscaled <= jnp.asarray(guards.skip_above, unscaled.dtype))
+    if guards.clip_norm is not None:
+        # Two factors together unscale and clip. One alone could underflow.
+        limit = jnp.asarray(guards.clip_norm, dtype)
+        within = norm <= limit * shrink * scale
+        factor = jnp.where(within, factor, limit / jnp.where(within, 1, norm))
+        step = step._replace(grad_shrink=shrink, grad_factor=factor)
+    if guards.skip_nonfinite:
+        is_safe = norm * jnp.abs(factor) < _largest_safe_norm(formats)
+        step = step.only_if(jnp.isfinite(scale) & jnp.isfinite(1 / scale) & is_safe)
+    if not guards.drops_overflow:
+        return Verdict(step, unscaled)
+    return Verdict(step.only_if(squares.are_finite()), unscaled, ~squares.are_finite())

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
-from optax_ext._driver.listener import current
+from optax_ext._driver.shardings import told
 from optax_ext._frontend import row_grad
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.trees import Leaf, Mismatch, PyTree, Tree, is_array, is_inexact
+from optax_ext.formats.floats import widened
 from pallas_kernels.sharding import Placement
 from pallas_kernels.task import STATIC, Source
 
@@ -26,6 +27,7 @@ class Plan:
     source: Source = dataclasses.field(default=Source.ARGUMENT, metadata=STATIC)
     position: int = dataclasses.field(metadata=STATIC)
     """Among all leaves of the parameters. It seeds the leaf's noise."""
+    path: str = dataclasses.field(default="", metadata=STATIC)
     shape: tuple[int, ...] = dataclasses.field(metadata=STATIC)
     dtype: np.dtype = dataclasses.field(metadata=STATIC)
     update_dtype: np.dtype = dataclasses.field(metadata=STATIC)
@@ -47,6 +49,14 @@ class Leaves:
 
     def param(self, position: int) -> Leaf:
         return self.tree.leaves[position] if self.has_params else None
+
+    def with_wide_updates(self) -> "Leaves":
+        """For gradients that are unscaled in float32 before a wrapped transformation sees them."""
+        plans = {
+            position: dataclasses.replace(plan, update_dtype=widened(plan.update_dtype))
+            for position, plan in self.plans.items()
+        }
+        return dataclasses.replace(self, plans=plans)
 
 
 def needs_params(reason: str) -> ValueError:
@@ -101,12 +111,7 @@ def _update_dtype(grad: Leaf, dtype: np.dtype) -> np.dtype:
     return dtype if dtype.kind == "c" != grad_dtype.kind else grad_dtype
 
 
-def _placement(home: Leaf, path: str) -> Placement:
-    sharding = current.get().sharding(path)
-    if not isinstance(sharding, Sharding | PartitionSpec | None):
-        raise TypeError(
-            f"shardings has {sharding!r} for {path}. Pass a NamedSharding or a PartitionSpec."
-        )
+def _placement(home: Leaf, sharding: Sharding | PartitionSpec | None, path: str) -> Placement:
     try:
         return Placement.of(home, sharding)
     except ValueError as error:
@@ -130,6 +135,7 @@ def plan_leaves(
     tree = Tree.of(params if has_params else template)
     given = tree.leaves_of(grads, "The gradient tree", "Pass one gradient or None for each leaf.")
     homes = _homes(tree, state)
+    shardings = told()
     plans = {}
     for position, (path, leaf, grad) in enumerate(zip(tree.paths, tree.leaves, given, strict=True)):
         if isinstance(leaf, RowGrad):
@@ -142,9 +148,10 @@ def plan_leaves(
         plans[position] = Plan(
             grad=_checked_gradient(grad, np.shape(leaf), dtype, path),
             position=position,
+            path=path,
             shape=np.shape(leaf),
             dtype=dtype,
             update_dtype=_update_dtype(grad, dtype),
-            placement=_placement(homes[position], path),
+            placement=_placement(homes[position], shardings.get(path), path),
         )
     return Leaves(tree, has_params, given, homes, plans)

@@ -4,7 +4,8 @@ import functools
 
 import jax
 
-from optax_ext._driver import jobs
+from optax_ext._driver import work
+from optax_ext._driver.job import Job
 from optax_ext._driver.plan import Plan
 from optax_ext._driver.scalars import StepScalars
 from optax_ext.formats.floats import widened
@@ -21,7 +22,7 @@ def _on_shards(body: Body, formats: Formats, arrays: Arrays, results: tuple[str,
     plan = Plan(
         position=0, shape=like.shape, dtype=dtype, update_dtype=dtype, placement=Placement.of(like)
     )
-    return jobs.run([jobs.Job(plan, arrays, body, results)], StepScalars({}), Request("xla"))[0]
+    return work.run([Job(plan, arrays, body, results)], StepScalars({}), Request("xla"))[0]
 
 
 @functools.partial(jax.jit, static_argnums=0)

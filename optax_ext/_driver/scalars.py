@@ -54,6 +54,11 @@ class StepScalars(NamedTuple):
             return self
         return self.times(jnp.asarray([1 if x is None else x for x in factors], dtype))
 
+    def only_if(self, condition: jax.Array) -> "StepScalars":
+        return self._replace(
+            enabled=condition if self.enabled is None else condition & self.enabled
+        )
+
     def of_jobs(self, numbers: Sequence[int]) -> "StepScalars":
         return jax.tree.map(lambda x: x[np.array(numbers, int)] if jnp.ndim(x) else x, self)
 
@@ -82,7 +87,7 @@ def next_count(count: jax.Array, *, seeds_noise: bool = False) -> jax.Array:
 
 
 def step_key(seed: np.uint32 | jax.Array, count: jax.Array) -> jax.Array:
-    """The `noise_key` of a step, from which `jobs.run` makes one for each leaf."""
+    """The `noise_key` of a step, from which `work.run` makes one for each leaf."""
     return scramble(scramble(jnp.asarray(seed).astype(jnp.int32)) + count)
 
 

@@ -1,14 +1,24 @@
 """What all of this library's transformations have in common."""
 
+from typing import NamedTuple
+
+import jax
 import optax
 
+from optax_ext._driver import listener
 from optax_ext._driver.eager import compiled, is_traced
 from optax_ext._driver.fresh import near
-from optax_ext._driver.listener import NOBODY, Part, current
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Extra, check_weight
 from optax_ext._frontend.trees import PyTree
-from pallas_kernels import places
+from pallas_kernels import places, primitive
+
+
+class Driven(NamedTuple):
+    updates: PyTree
+    state: PyTree
+    overflowed: jax.Array | None = None
+    """Under `Guards.drops_overflow`, whether the call was dropped."""
 
 
 class Transformation:
@@ -16,8 +26,8 @@ class Transformation:
 
     needs_jit: bool = False
     """Whether it traces anew on each call, so that a call outside `jit` has to be compiled."""
-    has_guards: bool = False
-    """Whether it unscales and skips by itself, and counts the skips in its state."""
+    drops_overflows: bool = True
+    """Whether it acts on `Guards.drops_overflow`."""
 
     @property
     def aims_at_weights(self) -> bool:
@@ -31,15 +41,13 @@ class Transformation:
     def fresh_state(self, params: PyTree) -> PyTree:
         raise NotImplementedError
 
-    def drive(
-        self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra
-    ) -> tuple[PyTree, PyTree]:
+    def drive(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Driven:
         raise NotImplementedError
 
     def init(self, params: PyTree) -> PyTree:
         state = self.fresh_state(places.in_device_memory(params))
         state = near(params, places.unshared(state, params))
-        current.get().initialised(Part(self, params, state))
+        listener.current().parts.append(listener.Part(self, params, state))
         return state
 
     def update(
@@ -47,9 +55,9 @@ class Transformation:
     ) -> tuple[PyTree, PyTree]:
         check_weight(state, extra)
         args = *places.in_device_memory((updates, state, params)), extra
-        is_eager = self.needs_jit and current.get() is NOBODY and not is_traced(args)
+        is_eager = self.needs_jit and not is_traced(args) and not primitive.sees_sums()
         new = compiled(self.drive, *args) if is_eager else self.drive(*args)
-        return places.back_in_memory_of(new, (updates if params is None else params, state))
+        return places.back_in_memory_of(new[:2], (updates if params is None else params, state))
 
     def for_optax(self) -> optax.GradientTransformationExtraArgs:
         tx = OwnTransformation(self.init, self.update)

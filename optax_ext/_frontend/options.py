@@ -20,8 +20,9 @@ from pallas_kernels.dispatch import Request
 
 STEP_ARGUMENTS = ("grad_scale", "skip_update", "found_inf")
 WINDOW_ARGUMENTS = ("batch_weight", "close_window")
-SQUARES = "optax_ext_squares"
-"""The extra argument in which `dynamic_loss_scale` hands on what it has read of the gradients."""
+KNOWN_ARGUMENTS = (*STEP_ARGUMENTS, *WINDOW_ARGUMENTS, "shardings")
+DROPS_OVERFLOW = "optax_ext_drops_overflow"
+"""The extra argument with which `dynamic_loss_scale` sets `Guards.drops_overflow`."""
 BY_LEAF = "by_leaf"
 """The `state_dtype` of a storage that stands for several."""
 
@@ -34,7 +35,7 @@ Extra = Mapping[str, object]
 
 def handed_on(extra: Extra) -> Extra:
     """What a wrapper passes on, once it has acted on the step's own arguments."""
-    return {name: x for name, x in extra.items() if name not in (*STEP_ARGUMENTS, SQUARES)}
+    return {name: x for name, x in extra.items() if name not in (*STEP_ARGUMENTS, DROPS_OVERFLOW)}
 
 
 def check_weight(state: PyTree, extra: Extra) -> None:
@@ -71,19 +72,18 @@ class Guards:
     grad_scale: Number | None = None
     skips: tuple[Number, ...] = ()
     """The step is skipped if any of these is true."""
-    squares: Any = None
-    """The `Squares` of the gradients, if they are known already."""
+    drops_overflow: bool = dataclasses.field(default=False, metadata={"static": True})
+    """Whether a call with a gradient that is not finite leaves all of the state as it was."""
 
     @property
     def needs_norm(self) -> bool:
-        given = (self.clip_norm, self.skip_above, self.squares)
-        return self.skip_nonfinite or any(x is not None for x in given)
+        has_limit = self.clip_norm is not None or self.skip_above is not None
+        return has_limit or self.skip_nonfinite or self.drops_overflow
 
     def for_call(self, extra: Extra) -> "Guards":
         """These guards, with the extra arguments of one call of `update`."""
-        known = (*STEP_ARGUMENTS, *WINDOW_ARGUMENTS, "shardings")
-        for name in extra.keys() - set(known):
-            for meant in difflib.get_close_matches(name, known, 1, 0.82):
+        for name in extra.keys() - set(KNOWN_ARGUMENTS):
+            for meant in difflib.get_close_matches(name, KNOWN_ARGUMENTS, 1, 0.82):
                 warnings.warn(f"optax_ext ignores {name}=. Did you mean {meant}=?", stacklevel=3)
         given = {k: checks.single(extra[k]) for k in STEP_ARGUMENTS if extra.get(k) is not None}
         scale = given.pop("grad_scale", None)
@@ -91,7 +91,7 @@ class Guards:
             self,
             grad_scale=None if scale is None else checks.positive("grad_scale", scale),
             skips=tuple(checks.scalar(name, flag) for name, flag in given.items()),
-            squares=extra.get(SQUARES),
+            drops_overflow=DROPS_OVERFLOW in extra,
         )
 
 

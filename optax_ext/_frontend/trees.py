@@ -50,10 +50,6 @@ def is_inexact(x: Leaf) -> bool:
     return is_array(x) and jnp.issubdtype(jax.typeof(x).dtype, jnp.inexact)
 
 
-def type_of(x: Leaf) -> jax.ShapeDtypeStruct:
-    return jax.ShapeDtypeStruct(np.shape(x), jax.typeof(x).dtype)
-
-
 def is_numeric(x: Leaf) -> bool:
     """Whether this is an array, and not one of random keys."""
     return is_array(x) and not jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.extended)
@@ -132,6 +128,16 @@ class Tree:
                     leaves[owner] = x
         return leaves
 
+    def with_entries(
+        self, old: PyTree, new: PyTree, choose: Callable[[int, Leaf, Leaf], Leaf]
+    ) -> PyTree:
+        """The new state, with `choose(position, old, new)` in each entry that belongs to a leaf."""
+        pairs = zip(jax.tree.leaves_with_path(old), self.owners(old), strict=True)
+        owned = {path: (owner, x) for (path, x), owner in pairs if owner is not None}
+        return jax.tree.map_with_path(
+            lambda path, x: choose(*owned[path], x) if path in owned else x, new
+        )
+
     def build(self, leaves: Iterable[Leaf]) -> PyTree:
         return self.structure.unflatten(leaves)
 
@@ -143,7 +149,7 @@ class Tree:
         """Each leaf's value in a tree prefix, or in the one that a function of `params` gives."""
         option = as_given(option)
         # An Equinox module can be called, but here it is a tree.
-        if callable(option) and all(map(callable, jax.tree.leaves(option))):
+        if callable(option) and all(map(callable, Tree.of(option).leaves)):
             option = option(params)
         remedy = "Pass a prefix of the parameters' tree, or a function that returns one."
         return self.spread(option, name, remedy)

@@ -10,11 +10,10 @@ import optax
 from optax_ext._driver.driver import Driver
 from optax_ext._driver.fit import check_leaf
 from optax_ext._driver.fresh import fresh_tags
-from optax_ext._driver.jobs import Job
-from optax_ext._driver.listener import sharing_traces
+from optax_ext._driver.job import Job
 from optax_ext._driver.plan import Plan, needs_params, plan_leaves
 from optax_ext._driver.scalars import scalar_dtype
-from optax_ext._driver.transformation import Transformation
+from optax_ext._driver.transformation import Driven, Transformation
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Arguments, Extra, Options, Settings, checked_hyperparameters
@@ -39,8 +38,6 @@ class Optimizer(Transformation):
     """Without it, the updates are the rule's bare direction."""
     settings: Settings
 
-    has_guards = True
-
     @property
     def aims_at_weights(self) -> bool:
         return self.descent is not None
@@ -54,8 +51,7 @@ class Optimizer(Transformation):
     def fresh_state(self, params: PyTree) -> State:
         tree = Tree.of(params)
         storages = self.settings.storages(tree, params)
-        with sharing_traces():
-            state = fresh(self.options, tree, storages)
+        state = fresh(self.options, tree, storages)
         stored = [leaf.stored for leaf in state.leaves]
         fields = Fields(
             tags=fresh_tags(self.options.tags),
@@ -64,9 +60,7 @@ class Optimizer(Transformation):
         )
         return pack(self.options, tree, state, fields)
 
-    def drive(
-        self, grads: PyTree, state: State, params: PyTree, extra: Extra
-    ) -> tuple[PyTree, State]:
+    def drive(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Driven:
         options = self.options
         if params is None and self.descent and self.descent.weight_decay is not None:
             raise needs_params("weight_decay")
@@ -81,13 +75,6 @@ class Optimizer(Transformation):
         positions = [plan.position for plan in plans]
         model = grads if params is None else params
         rates = self.descent.at(state.count, tree, model, positions) if self.descent else None
-        facts = {
-            "rates": (rates.rate,) if rates else (),
-            "lazy": tree.paths if options.lazy else (),
-        }
-        if driver.listener.rehearses:
-            return driver.rehearse(plans, **facts), state
-
         old = unpack(options, tree, state)
         storages = self.settings.storages(tree, model)
         jobs = [
@@ -95,36 +82,28 @@ class Optimizer(Transformation):
             for i, plan in zip(positions, plans, strict=True)
         ]
         counters = Counters(old.clock, [old.leaves[i].clock for i in positions], old.skipped)
-        with sharing_traces():
-            results, counters, scalars, norm = advance(
-                options,
-                driver.request,
-                jobs,
-                counters,
-                self.hyper,
-                rates,
-                guards,
-                self.settings.seed,
-            )
+        results, counters, verdict = advance(
+            options, driver.request, jobs, counters, self.hyper, rates, guards, self.settings.seed
+        )
 
         states = list(old.leaves)
-        work = []
-        for position, job, result, clock in zip(
-            positions, jobs, results, counters.leaves, strict=True
-        ):
+        for position, result, clock in zip(positions, results, counters.leaves, strict=True):
             stored = {name: result[name] for name in old.leaves[position].stored}
             states[position] = LeafState(stored, clock)
-            work.append(driver.work(job, scalars, stored.values()))
-        by_position = dict(zip(positions, results, strict=True))
-        updates = driver.report(by_position, work=work, norm=norm, **facts)
+        updates = driver.updates(
+            dict(zip(positions, results, strict=True)),
+            norm=verdict.norm,
+            rates=(rates.rate,) if rates else (),
+            lazy=tree.paths if options.lazy else (),
+        )
         new = Unpacked(counters.shared, counters.skipped, states)
-        return updates, pack(options, tree, new, Fields.of(state))
+        return Driven(updates, pack(options, tree, new, Fields.of(state)), verdict.overflowed)
 
     def _job(
         self, driver: Driver, plan: Plan, stored: Arrays, storage: Storage, rates: Rates | None
     ) -> Job:
         rule = self.options.rule
-        path = driver.leaves.tree.paths[plan.position]
+        path = plan.path
         dtype = (
             plan.dtype if driver.leaves.has_params else self._dtype_from_state(plan, stored, path)
         )

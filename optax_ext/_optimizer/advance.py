@@ -1,15 +1,16 @@
 """One step of a rule, compiled as a whole: scalars first, then one pass over each leaf."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._driver.deferral import jit_unless_deferring
-from optax_ext._driver.guards import guard
-from optax_ext._driver.jobs import Job, run
-from optax_ext._driver.scalars import StepScalars, next_count, scalar_dtype, step_key
+from optax_ext._driver import work
+from optax_ext._driver.guards import Verdict, guard
+from optax_ext._driver.job import Job
+from optax_ext._driver.scalars import next_count, scalar_dtype, step_key
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Guards, Options
 from optax_ext._optimizer.descent import Rates
@@ -57,7 +58,7 @@ def _descent_scalars(rates: Rates, dtype: np.dtype) -> Scalars:
     return scalars
 
 
-@jit_unless_deferring(static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1))
 def advance(
     options: Options,
     request: Request,
@@ -67,8 +68,8 @@ def advance(
     rates: Rates | None,
     guards: Guards,
     seed: np.uint32 | jax.Array,
-) -> tuple[list[Arrays], Counters, StepScalars, jax.Array | None]:
-    """Each job's results, the new counters, the scalars that were used, and the norm if needed."""
+) -> tuple[list[Arrays], Counters, Verdict]:
+    """Each job's results, the new counters, and what the guards have found."""
     formats = [job.body.formats for job in jobs]  # type: ignore[attr-defined]
     dtype = scalar_dtype(each.weight.dtype for each in formats)
     numbers = {name: jnp.asarray(x, dtype) for name, x in hyper.items()}
@@ -79,12 +80,12 @@ def advance(
         scalars, shared = _tick(options.rule, numbers, shared, dtype)
     count = next_count(old.shared.count, seeds_noise=any(job.noisy for job in jobs))
 
-    step, norm = guard(guards, [job.plan for job in jobs], formats, request)
+    verdict = guard(guards, [job.plan for job in jobs], formats, request)
     scalars = scalars | (_descent_scalars(rates, dtype) if rates else {})
-    step = step._replace(own=scalars, noise_key=step_key(seed, count))
+    step = verdict.step._replace(own=scalars, noise_key=step_key(seed, count))
     if options.maximize:
         step = step.times(jnp.asarray(-1, dtype))
 
-    taken = Counters(shared._replace(count=count), clocks, old.skipped)
-    passed = old._replace(skipped=next_count(old.skipped))
-    return run(jobs, step, request), step.unless_skipped(taken, passed), step, norm
+    counters = step.unless_skipped(Counters(shared._replace(count=count), clocks, old.skipped), old)
+    counters = counters._replace(skipped=verdict.counted(old.skipped))
+    return work.run(jobs, step, request), counters, verdict

@@ -23,7 +23,7 @@ from optax_ext._step.parts import find, is_own, is_rule_state, replace
 from optax_ext.formats.floats import is_half
 from optax_ext.formats.weight import PARAM, WeightFormat, read_exact
 from optax_ext.rules.base import State
-from pallas_kernels.graph import Graph
+from pallas_kernels.graph import HANDS_ON, Graph
 from pallas_kernels.places import in_device_memory, placed_like, unshared
 
 _write = jax.jit(functools.partial(WeightFormat.write, noise=None), static_argnums=0)
@@ -46,10 +46,8 @@ class FreshEntries:
         for (name, node), owner in zip(nodes.items(), tree.owners(graph.outputs), strict=True):
             if owner is not None and node.aval.shape == np.shape(tree.leaves[owner]):
                 self.like_parameter[name] = owner, node.aval
-            while node.operation in ("copy", "convert_element_type", "device_put"):
-                node = node.inputs[0]
-            if node in positions:
-                self.copies[name] = positions[node]
+            if (source := node.path(HANDS_ON | {"device_put"})[0]) in positions:
+                self.copies[name] = positions[source]
 
 
 def stored_masters(state: PyTree) -> dict[Name, jax.Array]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import jax
 import optax
 
-from optax_ext._driver.listener import NOBODY, Listener, Part, current, listening
+from optax_ext._driver.listener import Listener, Part, is_heard, listening
 from optax_ext._frontend.optax_internals import being_mapped
 from optax_ext._frontend.options import BY_LEAF
 from optax_ext._frontend.trees import PyTree
@@ -38,26 +38,19 @@ def replace(kind: Kind, function: Callable[[State], State], state: PyTree) -> Py
     return jax.tree.map(lambda x: function(x) if kind(x) else x, state, is_leaf=kind)
 
 
-class _Parts(Listener):
-    def __init__(self) -> None:
-        self.by_state: dict[int, Part] = {}
-
-    def initialised(self, part: Part) -> None:
-        self.by_state[id(part.state)] = part
-
-
 def initialise(
     kind: Kind, init: optax.TransformInitFn, params: PyTree
 ) -> tuple[PyTree, list[Part | None]]:
     """A fresh state, and the part behind each state of this kind, unless a wrapper rebuilt it."""
-    with listening(_Parts()) as listener:
+    with listening(Listener()) as listener:
         state = init(params)
-    return state, [listener.by_state.get(id(own)) for own in find(kind, state)]
+    by_state = {id(part.state): part for part in listener.parts}
+    return state, [by_state.get(id(own)) for own in find(kind, state)]
 
 
 def mapped_states(owner: object, params: PyTree) -> list[State] | None:
     """If `optax.tree.map_params` calls `init` on its placeholder: the owner's real states."""
-    if jax.tree.leaves(params) or current.get() is not NOBODY or (mapped := being_mapped()) is None:
+    if jax.tree.leaves(params) or is_heard() or (mapped := being_mapped()) is None:
         return None
     init, state = mapped
     states = find(is_own, state)

@@ -1,4 +1,4 @@
-"""`step`: update and apply in one pass over memory."""
+"""`step`: `update` and `apply_updates` in one call, and the few things that only it takes."""
 
 import dataclasses
 
@@ -6,15 +6,21 @@ import jax
 import numpy as np
 import optax
 
+from optax_ext._driver import listener
 from optax_ext._driver.eager import compiled, is_traced
+from optax_ext._driver.listener import Listener, listening
+from optax_ext._driver.shardings import telling
 from optax_ext._frontend import checks
 from optax_ext._frontend.options import Extra, check_weight
-from optax_ext._frontend.trees import Leaf, PyTree, Tree
-from optax_ext._step.application import Application, shardings_by_path
+from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_array
 from optax_ext._step.masters import check_one_keeper
-from optax_ext._step.metrics import Metrics, measure
-from optax_ext._step.rehearsal import Rehearsal, writers_of
+from optax_ext._step.metrics import GradientNorms, Measures, Metrics, measures_of, metrics_of
+from optax_ext._step.recorded import Call, applied
+from optax_ext._step.traced import TracedStep
+from optax_ext._step.usage import is_half_weight, moved_halves, warn_of_lost_steps
 from pallas_kernels import places
+from pallas_kernels.graph import Graph, no_call
+from pallas_kernels.jax_internals.tracers import known_sum
 
 
 def _arrays_only(params: Tree, grads: PyTree) -> PyTree:
@@ -41,48 +47,67 @@ def _visible_shardings(params: Tree, state: PyTree) -> PyTree:
     return params.build(map(_on_mesh, params.with_state_where(is_split, state)))
 
 
+def _traced_step(call: Call) -> tuple[dict[int, Leaf], PyTree, Measures]:
+    """Drops the updates itself, since JAX 0.10 drops no result within a `while_loop`."""
+    paths = call.tree.paths
+    ours: set[str] = set()
+
+    def update_and_apply() -> PyTree:
+        recorded = call.update(retraces=listener.current().measures)
+        ours.update(moved_halves(recorded.records))
+        pairs = dict(enumerate(zip(call.tree.leaves, recorded.updates, strict=True)))
+        weights = {i: applied(param, update) for i, (param, update) in pairs.items()}
+        added = {
+            paths[i]: update
+            for i, (param, update) in pairs.items()
+            if is_half_weight(param) and is_array(update) and known_sum(param, update) is None
+        }
+        return (weights, recorded.state, measures_of(call, recorded, weights)), added
+
+    graph = Graph(update_and_apply, opens=no_call, prunes=True)
+    results, added = graph.outputs
+    is_rearranged = bool(ours - set(paths))
+    warn_of_lost_steps(graph, added, paths if is_rearranged else ours)
+    return graph.evaluate(results, given={}, with_effects=True)
+
+
 @dataclasses.dataclass(frozen=True)
-class _Step:
+class _Stepper:
     tx: optax.GradientTransformation
     measures: bool
     per_leaf: bool = False
 
     def traced(
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
-    ) -> tuple[list[Leaf], PyTree, Metrics]:
+    ) -> tuple[dict[int, Leaf], PyTree, Metrics]:
         check_one_keeper(state)
-        tree = Tree.of(params)
-        application = Application(
-            tx=self.tx,
-            grads=places.in_device_memory(grads),
-            state=places.in_device_memory(state),
-            params=places.in_device_memory(params),
-            shardings=shardings_by_path(tree, shardings),
-            extra=extra,
-            measures=self.measures,
-            per_leaf=self.per_leaf,
-        )
-        if self.measures:
-            rehearsal = Rehearsal(application)
-            outcome = application.apply(rehearsal.writers)
-            metrics = measure(application, rehearsal, outcome)
-        else:
-            outcome = application.apply(writers_of(application))
-            metrics = {}
-        weights, new = places.back_in_memory_of(outcome[:2], (tree.leaves, state))
-        return weights, new, metrics
+        homes = dict(enumerate(Tree.of(params).leaves)), state
+        grads, state, params = places.in_device_memory((grads, state, params))
+        call = Call(tx=self.tx, grads=grads, state=state, params=params, extra=extra)
+        metrics = {}
+        with telling(shardings, params), listening(Listener(self.measures, self.per_leaf)):
+            weights, state, known = _traced_step(call)
+            if self.measures:
+                with listening(Listener()):
+                    trial = TracedStep(call)
+                norms = GradientNorms(call, trial.usage, trial.request)
+                metrics = metrics_of(call, norms, weights, state, known)
+        weights, state = places.back_in_memory_of((weights, state), homes)
+        return weights, state, metrics
 
     def eager(
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
-    ) -> tuple[list[Leaf], PyTree, Metrics]:
+    ) -> tuple[dict[int, Leaf], PyTree, Metrics]:
         tree = Tree.of(params)
         shardings = _visible_shardings(tree, state) if shardings is None else shardings
-        new, state, metrics = compiled(_Step.traced, self, grads, state, params, shardings, extra)
+        arguments = grads, state, params, shardings, extra
+        weights, state, metrics = compiled(_Stepper.traced, self, *arguments)
         # On an automatic mesh, XLA is free to hand the weights back split like their state.
-        for position, (x, old) in enumerate(zip(new, tree.leaves, strict=True)):
-            if x is not None and _on_mesh(old) and x.sharding != old.sharding:
-                new[position] = places.placed_like(x, old)
-        return new, state, metrics
+        for position, old in enumerate(tree.leaves):
+            new = weights[position]
+            if new is not None and _on_mesh(old) and new.sharding != old.sharding:
+                weights[position] = places.placed_like(new, old)
+        return weights, state, metrics
 
     def __call__(
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
@@ -90,9 +115,8 @@ class _Step:
         tree = Tree.of(params)
         check_weight(state, extra)
         run = self.traced if is_traced(grads, state, params, extra) else self.eager
-        new, state, metrics = run(grads, state, _arrays_only(tree, grads), shardings, extra)
-        weights = (old if x is None else x for old, x in zip(tree.leaves, new, strict=True))
-        return tree.build(weights), state, metrics
+        weights, state, metrics = run(grads, state, _arrays_only(tree, grads), shardings, extra)
+        return tree.filled({i: x for i, x in weights.items() if x is not None}), state, metrics
 
 
 def step(
@@ -104,10 +128,11 @@ def step(
     shardings: PyTree = None,
     **extra: object,
 ) -> tuple[PyTree, PyTree]:
-    """`tx.update` and then `optax.apply_updates`, in one pass over memory where that is possible.
+    """`tx.update` and then `optax.apply_updates`, in one call.
 
-    It is possible for a leaf whose last transformation in `tx` is one of this library's. Call it
-    under `jax.jit` and donate `params` and `state`, so that they are updated in place.
+    Unlike those two, it compiles itself outside `jax.jit`, takes leaves that are no numbers, and
+    warns of a chain that loses the small steps of 16-bit weights. Call it under `jax.jit` and
+    donate `params` and `state`, so that they are updated in place.
 
     Args:
         tx: Any Optax transformation.
@@ -115,13 +140,13 @@ def step(
         state: The state of `tx`.
         params: The parameters.
         shardings: How each leaf and its state are split, where their types do not show it, as on
-            an automatic mesh: a tree prefix of `NamedSharding`s or `PartitionSpec`s.
+            an automatic mesh. It takes the forms of `with_shardings`.
         **extra: Passed on to `tx.update`, such as `grad_scale` and `skip_update`.
 
     Returns:
         The new parameters and the new state.
     """
-    return _Step(tx, measures=False)(grads, state, params, shardings, extra)[:2]
+    return _Stepper(tx, measures=False)(grads, state, params, shardings, extra)[:2]
 
 
 def step_with_metrics(
@@ -150,5 +175,5 @@ def step_with_metrics(
         left out if it cannot be known. Under `accumulate`, `applied` says whether the window has
         just closed.
     """
-    run = _Step(tx, measures=True, per_leaf=checks.flag("per_leaf", per_leaf))
+    run = _Stepper(tx, measures=True, per_leaf=checks.flag("per_leaf", per_leaf))
     return run(grads, state, params, shardings, extra)

@@ -21,7 +21,7 @@ import optax_ext
 from optax_ext._frontend.trees import PyTree
 from pallas_kernels import trust
 
-Step = Callable[[PyTree, PyTree], PyTree]
+JittedStep = Callable[[PyTree, PyTree], PyTree]
 
 RATE = 0.01
 # Whole tiles, then rows that end within a block, with ends of every smaller tile size.
@@ -49,7 +49,7 @@ def _random(shapes: list[tuple[int, int]], dtype: str, seed: int) -> list[jax.Ar
     return [jnp.asarray(np.resize(values, shape)) for shape in shapes]
 
 
-def _donated(tx: optax.GradientTransformation) -> Step:
+def _donated(tx: optax.GradientTransformation) -> JittedStep:
     return jax.jit(lambda carry, grads: optax_ext.step(tx, grads, *carry[::-1]), donate_argnums=0)
 
 
@@ -62,7 +62,7 @@ def _weights(tx: optax.GradientTransformation, dtype: str) -> np.ndarray:
     return np.concatenate([np.ravel(x) for x in optax_ext.get_masters(tx, *carry[::-1])])
 
 
-def _timing(step: Step, carry: PyTree, grads: PyTree) -> Timing:
+def _timing(step: JittedStep, carry: PyTree, grads: PyTree) -> Timing:
     traffic = sum(x.nbytes for x in jax.tree.leaves((carry, carry, grads)))
     best = math.inf
     for _ in range(5):

@@ -73,19 +73,15 @@ class WeightFormat:
             exact = jnp.where(self.master.encode(exact, None)[0] == weight, exact, fallback)
         return self.master.encode(exact, None)[1]
 
-    def moved(
+    def update(
         self,
         weight: MaybeArray,
         exact: MaybeArray,
         change: jax.Array,
         noise: Noise,
-        update_dtype: np.dtype | None,
+        update_dtype: np.dtype,
     ) -> Arrays:
-        """The new parameter, or with an `update_dtype`, the update that leads to it."""
-        change = change.astype(widened(self.dtype))
-        if update_dtype is None:
-            assert exact is not None
-            return self.write(exact + change, noise)
+        """The update that leads to the new weight, and the master that goes with it."""
         has_target = is_half(self.dtype) and (self.master or noise is not None)
         if weight is None or exact is None or not has_target:
             return {UPDATE: change.astype(update_dtype)}

@@ -1,7 +1,8 @@
 """`accumulate`: one step of a transformation for the mean of several gradients."""
 
 import dataclasses
-from collections.abc import Callable, Mapping
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -12,21 +13,21 @@ from optax_ext._driver.body import GRAD_NORM
 from optax_ext._driver.driver import Driver
 from optax_ext._driver.fit import by_leaf, check_leaf, check_type, misfit
 from optax_ext._driver.fresh import as_array, fresh_leaf, zero
-from optax_ext._driver.listener import sharing_traces
-from optax_ext._driver.plan import Leaves, is_trainable, plan_leaves, values_of
-from optax_ext._driver.transformation import Transformation
+from optax_ext._driver.guards import sum_of_squares
+from optax_ext._driver.plan import Leaves, Plan, is_trainable, plan_leaves, values_of
+from optax_ext._driver.transformation import Driven, Transformation
 from optax_ext._frontend import checks
 from optax_ext._frontend.options import WINDOW_ARGUMENTS, Extra, Guards, handed_on
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.trees import PyTree, Tree, is_inexact
-from optax_ext._step.application import Application
 from optax_ext._step.parts import find, is_weighted, is_window
-from optax_ext._step.rehearsal import Rehearsal
+from optax_ext._step.recorded import Call
+from optax_ext._step.traced import TracedStep
 from optax_ext.formats.floats import widened
 from optax_ext.wrappers import sums
 from optax_ext.wrappers.gate import Ending, Gate
-from optax_ext.wrappers.inner import application_within, visible_params, warn_of_frozen, with_zeros
 from optax_ext.wrappers.sums import TOTAL
+from optax_ext.wrappers.visible import visible_params, warn_of_frozen, with_zeros
 from optax_ext.wrappers.window import AccumulateState, State, WeightedAccumulateState, Window
 from pallas_kernels.task import Arrays
 
@@ -41,29 +42,33 @@ def _for_inner(extra: Extra, inner_state: PyTree, window: Window) -> Extra:
     return passed
 
 
-def _untouched(gate: Gate, totals: Mapping[int, jax.Array]) -> dict[int, jax.Array]:
+def _untouched(
+    driver: Driver, totals: Mapping[int, jax.Array], lazy: Container[str]
+) -> dict[int, jax.Array]:
     """Which leaves, or which of their rows, have had no gradient, where that is possible."""
-    leaves = gate.driver.leaves
     masks = {}
-    for position in (plan.position for plan in gate.driver.plans):
-        grad = leaves.grads[position]
-        is_lazy = leaves.tree.paths[position] in gate.rehearsal.lazy
+    for plan in driver.plans:
+        grad = driver.leaves.grads[plan.position]
+        is_lazy = plan.path in lazy
         if not is_inexact(values_of(grad)) or (is_lazy and isinstance(grad, RowGrad)):
-            masks[position] = sums.untouched(totals[position], by_rows=is_lazy)
+            masks[plan.position] = sums.untouched(totals[plan.position], by_rows=is_lazy)
     return masks
 
 
-def _with_norms_of_means(ending: Ending, window: Window) -> Ending:
-    """An open window holds a sum, and not yet a mean."""
+def _with_norms_of_means(ending: Ending, window: Window, driver: Driver) -> Ending:
+    """An open window holds a sum, and not yet a mean. A call that overflows reports its own."""
 
-    def of_mean(norm: jax.Array) -> jax.Array:
-        return norm / jnp.where(window.closes, 1, window.divisor).astype(norm.dtype)
+    def of_mean(norm: jax.Array, plans: Sequence[Plan]) -> jax.Array:
+        norm /= jnp.where(window.closes, 1, window.divisor).astype(norm.dtype)
+        if window.overflowed is None:
+            return norm
+        own = sum_of_squares(plans, driver.request).unscaled_norm(driver.guards.grad_scale)
+        return jnp.where(window.overflowed, own, norm)
 
-    results = {
-        position: {name: of_mean(x) if name == GRAD_NORM else x for name, x in result.items()}
-        for position, result in ending.results.items()
-    }
-    return ending._replace(results=results, norm=jax.tree.map(of_mean, ending.norm))
+    for plan in driver.plans:
+        if GRAD_NORM in (result := ending.results[plan.position]):
+            result[GRAD_NORM] = of_mean(result[GRAD_NORM], [plan])
+    return ending._replace(norm=None if ending.norm is None else of_mean(ending.norm, driver.plans))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -106,45 +111,50 @@ class _Accumulator(Transformation):
                 check_leaf(formats, plan.shape, stored[i], tree.paths[i])
         return stored
 
-    def drive(
-        self, grads: PyTree, state: State, params: PyTree, extra: Extra
-    ) -> tuple[PyTree, State]:
+    def _traced_inner(
+        self, leaves: Leaves, stored: list[Arrays], state: PyTree, extra: Extra
+    ) -> TracedStep:
+        """The wrapped step, whose gradients are sums that have been turned into means."""
+
+        def as_gradients(means: PyTree) -> PyTree:
+            arrays = {i: x for i, x in enumerate(Tree.of(means).leaves) if x is not None}
+            return with_zeros(leaves, {i: x.astype(widened(x.dtype)) for i, x in arrays.items()})
+
+        totals = leaves.tree.build(x.get(TOTAL) for x in stored)
+        params = visible_params(leaves.tree) if leaves.has_params else None
+        call = Call(tx=self.tx, grads=totals, state=state, params=params, extra=extra)
+        return TracedStep(call, prepare=as_gradients)
+
+    def drive(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Driven:
         if is_window(state) and is_weighted(state) != self.weighted:
             misfit("weighted", f"it was made with weighted={not self.weighted}")
         check_type(state, WeightedAccumulateState if self.weighted else AccumulateState)
-        leaves = plan_leaves(grads, params, template=state.total, state=state.total)
-        tree = leaves.tree
-        stored = self._checked_sums(leaves, state)
-        totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
         guards = Guards().for_call(extra)
+        leaves = plan_leaves(grads, params, template=state.total, state=state.total)
+        leaves = leaves.with_wide_updates() if guards.drops_overflow else leaves
+        stored = self._checked_sums(leaves, state)
         window = Window(state, self._length(state.windows), guards, extra)
-
-        def inner() -> Application:
-            means = with_zeros(leaves, {i: x.astype(widened(x.dtype)) for i, x in totals.items()})
-            seen = visible_params(tree) if leaves.has_params else None
-            passed = _for_inner(extra, state.inner_state, window)
-            return application_within(self.tx, means, state.inner_state, seen, passed)
-
-        rehearsal = Rehearsal(inner())
-        request = rehearsal.request
-        driver = Driver(self, leaves, state, guards=guards, request=request, usage=rehearsal.usage)
-        gate = Gate(driver=driver, inner=inner, rehearsal=rehearsal)
-        if driver.listener.rehearses:
-            return driver.rehearse(driver.plans, **gate.facts), state
-        warn_of_frozen("accumulate", tree, rehearsal.usage, stored)
+        passed = _for_inner(extra, state.inner_state, window)
+        inner = self._traced_inner(leaves, stored, state.inner_state, passed)
+        driver = Driver(
+            self, leaves, state, guards=guards, request=inner.request, usage=inner.usage
+        )
+        warn_of_frozen("accumulate", leaves.tree, inner.usage, stored)
+        if guards.drops_overflow:
+            window.drop_unless(sum_of_squares(driver.plans, driver.request).are_finite())
 
         jobs = [sums.job(plan, stored[plan.position], self.sum_dtype) for plan in driver.plans]
         scalars = sums.scalars(jobs, window, state, guards.grad_scale)
-        with sharing_traces():
-            totals |= sums.add(jobs, scalars, request)
-        gate.untouched = lambda: _untouched(gate, totals)
-        ending = _with_norms_of_means(gate.run(window.closes & ~window.spoiled), window)
+        totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
+        totals |= sums.add(jobs, scalars, driver.request)
+        total = leaves.tree.build(map(totals.get, range(len(stored))))
 
-        note = "only the sum of its gradients is ours"
-        work = [*(driver.work(x, scalars, x.arrays.values(), note) for x in jobs), *gate.work]
-        updates = driver.report(ending.results, work=work, norm=ending.norm, **gate.facts)
-        total = tree.build(map(totals.get, range(len(stored))))
-        return updates, window.next_state(total, ending.inner_state)
+        gate = Gate(driver, inner)
+        untouched = functools.partial(_untouched, driver, totals, inner.lazy)
+        ending = gate.run(window.closes & ~window.spoiled, total, untouched)
+        ending = _with_norms_of_means(ending, window, driver)
+        updates = driver.updates(ending.results, norm=ending.norm, **gate.facts)
+        return Driven(updates, window.next_state(total, ending.inner_state), window.overflowed)
 
 
 def accumulate(

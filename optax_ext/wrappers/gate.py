@@ -1,7 +1,6 @@
 """Steps a wrapped transformation only if a traced condition holds."""
 
-import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_ext._driver import listener
 from optax_ext._driver.body import GRAD_NORM, UPDATE_NORM
 from optax_ext._driver.driver import Driver
-from optax_ext._driver.listener import Call, Work
 from optax_ext._frontend.trees import Leaf, PyTree, is_inexact
-from optax_ext._step import norms
-from optax_ext._step.application import Application
-from optax_ext._step.rehearsal import Rehearsal
+from optax_ext._step import metrics
+from optax_ext._step.traced import TracedStep
+from optax_ext._step.usage import is_half_weight, warn_of_lost_steps
 from optax_ext.formats.weight import PARAM, UPDATE
-from optax_ext.wrappers.inner import with_old_entries
 from pallas_kernels.places import split_like
 from pallas_kernels.task import Arrays
 
@@ -26,9 +24,9 @@ class Ending(NamedTuple):
     """What either branch returns."""
 
     results: dict[int, Arrays]
-    """For each trained leaf, what `Driver.report` takes."""
+    """For each trained leaf, what `Driver.updates` takes."""
     inner_state: PyTree
-    norm: jax.Array | None
+    norm: jax.Array | None = None
 
 
 def _typed_like(x: Leaf, like: Leaf) -> Leaf:
@@ -36,75 +34,81 @@ def _typed_like(x: Leaf, like: Leaf) -> Leaf:
     return split_like(jnp.asarray(x, jax.typeof(like).dtype), like) if is_inexact(like) else x
 
 
-@dataclasses.dataclass(kw_only=True)
 class Gate:
-    driver: Driver
-    inner: Callable[[], Application]
-    """It is called within each branch, so that no gradient that it converts is stored."""
-    rehearsal: Rehearsal
-    untouched: Callable[[], dict[int, jax.Array]] = dict
-    """Which leaves, or which of their rows, stay as they are even so."""
-    work: Sequence[Work] = ()
-    """That of the wrapped transformation, as types alone, since no value may leave a branch."""
+    def __init__(self, driver: Driver, inner: TracedStep) -> None:
+        self._driver = driver
+        self._inner = inner
+        self.facts: dict[str, Any] = {"rates": inner.rates(), "lazy": inner.lazy, "is_window": True}
+        """For the driver's record."""
+        updates = {x.path: inner.nodes.updates.get(x.position) for x in driver.plans}
+        halves = [x.path for x in driver.plans if is_half_weight(driver.leaves.param(x.position))]
+        if driver.offers_weights:
+            warn_of_lost_steps(inner.graph, {k: x for k, x in updates.items() if x}, halves)
 
-    @property
-    def facts(self) -> dict[str, Any]:
-        """For the driver's report."""
-        return {"rates": self.rehearsal.rates(), "lazy": self.rehearsal.lazy, "is_window": True}
-
-    def run(self, is_open: jax.Array) -> Ending:
-        return lax.cond(is_open, self._step, self._wait)
-
-    def _unmoved(self) -> dict[int, jax.Array]:
-        unmoved = self.driver.leaves.param if self.driver.writes_params else self.driver.no_update
-        return {plan.position: unmoved(plan.position) for plan in self.driver.plans}
-
-    def _ending(
+    def run(
         self,
-        inner: Application,
-        leaves: dict[int, jax.Array],
-        state: PyTree,
-        calls: Sequence[Call] = (),
-        update_norms: norms.Norms | None = None,
+        is_open: jax.Array,
+        grads: PyTree,
+        untouched: Callable[[], dict[int, jax.Array]] = dict,
     ) -> Ending:
-        kind = PARAM if self.driver.writes_params else UPDATE
-        results = {position: {kind: x} for position, x in leaves.items()}
-        if inner.per_leaf:
-            grad_norms = norms.gradient_norms(inner, self.rehearsal, calls)
-            for position, result in results.items():
-                path = self.driver.leaves.tree.paths[position]
-                if path in grad_norms:
-                    result[GRAD_NORM] = grad_norms[path]
-                if kind == PARAM:
-                    result[UPDATE_NORM] = jnp.float32((update_norms or {}).get(path, 0))
-        norm = norms.gradient_norm(inner, self.rehearsal, calls) if inner.measures else None
-        return Ending(results, state, norm)
+        """`untouched` says which leaves, or which of their rows, stay as they are even so."""
+        return lax.cond(is_open, lambda: self._step(grads, untouched()), lambda: self._wait(grads))
 
-    def _wait(self) -> Ending:
-        inner = self.inner()
-        return self._ending(inner, self._unmoved(), inner.state)
+    def _unmoved(self) -> dict[int, Arrays]:
+        driver = self._driver
+        results = {x.position: {UPDATE: driver.no_update(x.position)} for x in driver.plans}
+        for position, result in results.items() if driver.offers_weights else ():
+            result[PARAM] = jnp.asarray(driver.leaves.param(position))
+        return results
 
-    def _step(self) -> Ending:
-        inner = self.inner()
-        writes_params = self.driver.writes_params
-        outcome = inner.apply(self.rehearsal.writers) if writes_params else inner.update()
-        self.work = [work.abstract() for call in outcome.calls for work in call.work]
+    def _wait(self, grads: PyTree) -> Ending:
+        ending = Ending(self._unmoved(), self._inner.call_with(grads).state)
+        return self._measured(ending, grads, weights={}, known=metrics.NOTHING)
+
+    def _step(self, grads: PyTree, untouched: dict[int, jax.Array]) -> Ending:
+        stepped = self._inner.run(grads)
         unmoved = self._unmoved()
-        untouched = self.untouched()
 
         def choose(position: int, old: Leaf, new: Leaf) -> Leaf:
-            if position not in unmoved:
+            if position not in unmoved or new is None:
                 return old
-            new = _typed_like(old if new is None else new, old)
+            new = _typed_like(new, old)
             if (mask := untouched.get(position)) is None:
                 return new
             return jnp.where(mask if np.shape(new)[:1] == mask.shape[:1] else mask.all(), old, new)
 
-        state = with_old_entries(self.driver.leaves.tree, inner.state, outcome.state, choose)
-        state = jax.tree.map(_typed_like, state, inner.state)
-        leaves = {i: choose(i, old, outcome.leaves[i]) for i, old in unmoved.items()}
-        update_norms = None
-        if inner.per_leaf and writes_params:
-            kept = [leaves[i] if i in untouched else x for i, x in enumerate(outcome.leaves)]
-            update_norms = norms.update_norms(inner, outcome._replace(leaves=kept, state=state))
-        return self._ending(inner, leaves, state, outcome.calls, update_norms)
+        old = self._inner.call_with(grads).state
+        state = self._driver.leaves.tree.with_entries(old, stepped.state, choose)
+        moved = {UPDATE: stepped.updates, PARAM: stepped.weights}
+        results = {
+            position: {
+                kind: choose(position, x, moved[kind].get(position)) for kind, x in own.items()
+            }
+            for position, own in unmoved.items()
+        }
+        paths = {self._driver.leaves.tree.paths[position] for position in untouched}
+        norms = {k: x for k, x in stepped.measures.update_norms.items() if k not in paths}
+        return self._measured(
+            Ending(results, jax.tree.map(_typed_like, state, old)),
+            grads,
+            weights={i: result[PARAM] for i, result in results.items() if PARAM in result},
+            known=stepped.measures._replace(update_norms=norms),
+        )
+
+    def _measured(
+        self, ending: Ending, grads: PyTree, weights: dict[int, Leaf], known: metrics.Measures
+    ) -> Ending:
+        """The ending with its norms, as far as they are wanted."""
+        if not listener.current().measures:
+            return ending
+        call = self._inner.call_with(grads)
+        norms = metrics.GradientNorms(call, self._inner.usage, self._inner.request)
+        if listener.current().per_leaf:
+            grad_norms = norms.by_leaf(known)
+            moved = metrics.update_norms(call, weights, ending.inner_state, known.update_norms)
+            for position, result in ending.results.items():
+                path = call.tree.paths[position]
+                result[UPDATE_NORM] = jnp.float32(moved.get(path, 0))
+                if path in grad_norms:
+                    result[GRAD_NORM] = grad_norms[path]
+        return ending._replace(norm=norms.together(known))

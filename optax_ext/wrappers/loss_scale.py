@@ -12,21 +12,21 @@ from jax.typing import ArrayLike
 from optax_ext._driver.driver import Driver
 from optax_ext._driver.fit import check_type
 from optax_ext._driver.fresh import zero
-from optax_ext._driver.guards import Squares, sum_of_squares
-from optax_ext._driver.plan import Leaves, is_trainable, plan_leaves
+from optax_ext._driver.guards import sum_of_squares
+from optax_ext._driver.plan import is_trainable, plan_leaves
 from optax_ext._driver.scalars import next_count
-from optax_ext._driver.transformation import Transformation, owner_of
+from optax_ext._driver.transformation import Driven, Transformation, owner_of
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
-from optax_ext._frontend.options import SQUARES, Extra, Guards, handed_on
+from optax_ext._frontend.options import DROPS_OVERFLOW, Extra, Guards, handed_on
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.trees import Leaf, PyTree, Tree
-from optax_ext._step.application import Application
-from optax_ext._step.norms import gradients_of, read_gradients
-from optax_ext._step.rehearsal import Rehearsal
+from optax_ext._step.metrics import GradientNorms
+from optax_ext._step.parts import find, is_weighted
+from optax_ext._step.recorded import Call
+from optax_ext._step.traced import TracedStep
 from optax_ext.formats.floats import widened
 from optax_ext.wrappers.gate import Gate
-from optax_ext.wrappers.inner import application_within
 
 _LARGEST = 2.0**126  # Both it and its reciprocal are normal numbers.
 
@@ -55,13 +55,10 @@ def _unscaled(grad: Leaf, scale: jax.Array) -> Leaf:
     return jnp.asarray(grad, dtype) * (1 / scale).astype(dtype)
 
 
-def _with_wide_updates(leaves: Leaves) -> Leaves:
-    """The wrapped transformation answers float32 gradients with float32 updates."""
-    plans = {
-        position: dataclasses.replace(plan, update_dtype=widened(plan.update_dtype))
-        for position, plan in leaves.plans.items()
-    }
-    return dataclasses.replace(leaves, plans=plans)
+def _is_empty(state: PyTree, extra: Extra) -> jax.Array:
+    """Whether the call has no weight, so that its gradient counts for nothing."""
+    weight = extra.get("batch_weight") if find(is_weighted, state) else None
+    return jnp.asarray(weight is not None and checks.batch_weight(weight) == 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -71,6 +68,7 @@ class _LossScaler(Transformation):
     growth_interval: Number
 
     needs_jit = True
+    drops_overflows = False
 
     @property
     def aims_at_weights(self) -> bool:
@@ -85,70 +83,56 @@ class _LossScaler(Transformation):
             overflows=zero(),
         )
 
-    def drive(
-        self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra
-    ) -> tuple[PyTree, LossScaleState]:
+    def drive(self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra) -> Driven:
         check_type(state, LossScaleState)
         if extra.get("grad_scale") is not None:
             raise ValueError("dynamic_loss_scale unscales by its own scale. Drop grad_scale=.")
-        owner = owner_of(self.tx)
-        application = application_within(self.tx, grads, state.inner_state, params, extra)
-        rehearsal = Rehearsal(application)
-        plans = read_gradients(gradients_of(application), rehearsal)
-        squares = sum_of_squares(list(plans.values()), rehearsal.request)
-        run = self._through_guards if owner and owner.has_guards else self._behind_a_gate
-        updates, inner = run(grads, state, params, extra, squares)
-        return updates, self._adjusted(state, squares.are_finite())._replace(inner_state=inner)
-
-    def _through_guards(
-        self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra, squares: Squares
-    ) -> tuple[PyTree, PyTree]:
-        """One of our optimizers unscales and skips within its kernel, and reuses the norm."""
-        is_finite = squares.are_finite()
-        flags = (jnp.asarray(flag, bool) for flag in Guards().for_call(extra).skips)
-        own = {
-            "grad_scale": state.loss_scale,
-            "skip_update": functools.reduce(jnp.logical_or, flags, ~is_finite),
-            SQUARES: squares,
-        }
-        updates, inner = self.tx.update(grads, state.inner_state, params, **handed_on(extra), **own)
-        skipped = jnp.where(is_finite, inner.skipped, state.inner_state.skipped)
-        return updates, inner._replace(skipped=skipped)
+        if (owner := owner_of(self.tx)) and owner.drops_overflows:
+            # It unscales and skips within its own kernel, and reads the gradients once for both.
+            own = {"grad_scale": state.loss_scale, DROPS_OVERFLOW: True}
+            inner = owner.drive(grads, state.inner_state, params, {**extra, **own})
+        else:
+            inner = self._behind_a_gate(grads, state, params, extra)
+        assert inner.overflowed is not None
+        new = self._adjusted(state, inner.overflowed, _is_empty(state, extra))
+        return Driven(inner.updates, new._replace(inner_state=inner.state))
 
     def _behind_a_gate(
-        self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra, squares: Squares
-    ) -> tuple[PyTree, PyTree]:
+        self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra
+    ) -> Driven:
+        def unscaled(grads: PyTree) -> PyTree:
+            tree = Tree.of(grads)
+            return tree.build(_unscaled(x, state.loss_scale) for x in tree.leaves)
+
         guards = Guards().for_call(extra)
-        # `accumulate` has its own meaning for a skip. Any other transformation may ignore it.
-        skips = () if owner_of(self.tx) else guards.skips
-        passed = extra if owner_of(self.tx) else handed_on(extra)
-        given = Tree.of(grads)
-
-        def inner() -> Application:
-            unscaled = given.build(_unscaled(x, state.loss_scale) for x in given.leaves)
-            return application_within(self.tx, unscaled, state.inner_state, params, passed)
-
-        rehearsal = Rehearsal(inner())
-        leaves = plan_leaves(grads if params is None else None, params, template=grads)
-        driver = Driver(
-            self, _with_wide_updates(leaves), state, guards, rehearsal.request, rehearsal.usage
+        call = Call(
+            tx=self.tx, grads=grads, state=state.inner_state, params=params, extra=handed_on(extra)
         )
-        gate = Gate(driver=driver, inner=inner, rehearsal=rehearsal)
-        if driver.listener.rehearses:
-            return driver.rehearse(driver.plans, **gate.facts), state.inner_state
-        conditions = (~jnp.asarray(flag, bool) for flag in skips)
-        ending = gate.run(functools.reduce(jnp.logical_and, conditions, squares.are_finite()))
-        updates = driver.report(ending.results, work=gate.work, norm=ending.norm, **gate.facts)
-        return updates, ending.inner_state
+        inner = TracedStep(call, prepare=unscaled)
+        read = GradientNorms(call, inner.usage, inner.request).plans
+        is_finite = sum_of_squares(list(read.values()), inner.request).are_finite()
+        is_finite |= _is_empty(state, extra)
+        leaves = plan_leaves(grads if params is None else None, params, template=grads)
+        leaves = leaves.with_wide_updates()
+        driver = Driver(
+            self, leaves, state, guards=guards, request=inner.request, usage=inner.usage
+        )
+        gate = Gate(driver, inner)
+        conditions = (~jnp.asarray(flag, bool) for flag in guards.skips)
+        ending = gate.run(functools.reduce(jnp.logical_and, conditions, is_finite), grads)
+        updates = driver.updates(ending.results, norm=ending.norm, **gate.facts)
+        return Driven(updates, ending.inner_state, overflowed=~is_finite)
 
-    def _adjusted(self, state: LossScaleState, is_finite: jax.Array) -> LossScaleState:
-        finite_calls = jnp.where(is_finite, state.finite_calls + 1, 0)
+    def _adjusted(
+        self, state: LossScaleState, overflowed: jax.Array, is_empty: jax.Array
+    ) -> LossScaleState:
+        finite_calls = jnp.where(overflowed, 0, state.finite_calls + ~is_empty)
         grows = finite_calls >= self.growth_interval
-        factor = jnp.where(is_finite, jnp.where(grows, 2, 1), 0.5).astype(jnp.float32)
+        factor = jnp.where(overflowed, 0.5, jnp.where(grows, 2, 1)).astype(jnp.float32)
         return state._replace(
             loss_scale=jnp.clip(state.loss_scale * factor, 1 / _LARGEST, _LARGEST),
             finite_calls=jnp.where(grows, 0, finite_calls),
-            overflows=jnp.where(is_finite, state.overflows, next_count(state.overflows)),
+            overflows=jnp.where(overflowed, next_count(state.overflows), state.overflows),
         )
 
 
@@ -166,6 +150,7 @@ def dynamic_loss_scale(
         tx: Any Optax transformation.
         initial_scale: The first scale. The scale never reaches 0 or infinity.
         growth_interval: The scale doubles after this many calls in a row with finite gradients.
+            Under `accumulate` each micro-batch is a call, whereas PyTorch counts optimizer steps.
 
     Examples:
         >>> import jax.numpy as jnp, optax, optax_ext

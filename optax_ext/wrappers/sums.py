@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._driver.body import GRAD, Body
-from optax_ext._driver.deferral import jit_unless_deferring
-from optax_ext._driver.jobs import Job, run
+from optax_ext._driver import work
+from optax_ext._driver.body import GRAD, LeafBody
+from optax_ext._driver.job import Job
 from optax_ext._driver.plan import Plan
 from optax_ext._driver.scalars import StepScalars, scalar_dtype, step_key
 from optax_ext._frontend.checks import Number
@@ -47,8 +47,14 @@ def _maths(values: Arrays, step: StepScalars, tile: Tile) -> Arrays:
 
 def job(plan: Plan, stored: Arrays, sum_dtype: str | None) -> Job:
     own = formats(plan.dtype, sum_dtype)
-    body = Body(_maths, own, update_dtype=None, noisy=own.stochastic)
-    return Job(plan, stored, body, results=(TOTAL,), noisy=own.stochastic)
+    return Job(
+        plan,
+        stored,
+        body=LeafBody(maths=_maths, formats=own, noisy=own.stochastic),
+        results=(TOTAL,),
+        state_bytes=stored[TOTAL].nbytes,
+        note="only the sum of its gradients is ours",
+    )
 
 
 def untouched(total: jax.Array, *, by_rows: bool) -> jax.Array:
@@ -65,6 +71,8 @@ def scalars(jobs: list[Job], window: Window, state: State, scale: Number | None)
         own["weight"] = window.batch_weight
     window_key = step_key(_SEED, state.windows + state.skipped_windows)
     step = StepScalars(own, noise_key=step_key(window_key, window.number))
+    if window.overflowed is not None:
+        step = step.only_if(~window.overflowed)
     if scale is None:
         return step
     # An infinite scale must reach the optimizer's guard, and not as a gradient of zero.
@@ -72,8 +80,7 @@ def scalars(jobs: list[Job], window: Window, state: State, scale: Number | None)
     return step.times(jnp.where(jnp.isfinite(scale), 1 / scale, jnp.nan))
 
 
-@jit_unless_deferring(static_argnums=(2,))
 def add(jobs: list[Job], step: StepScalars, request: Request) -> dict[int, jax.Array]:
     """The sums with this call's gradient, or if that closes the window, the means."""
-    results = zip(jobs, run(jobs, step, request), strict=True)
+    results = zip(jobs, work.run(jobs, step, request), strict=True)
     return {job.plan.position: result[TOTAL] for job, result in results}

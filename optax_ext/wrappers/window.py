@@ -65,6 +65,7 @@ class Window:
 
     def __init__(self, state: State, length: ArrayLike, guards: Guards, extra: Extra) -> None:
         self._state = state
+        self.overflowed: jax.Array | None = None
         self.number = state.micro_step + 1
         self.closes = self.number >= length
         if (is_last := extra.get("close_window")) is not None:
@@ -77,6 +78,12 @@ class Window:
             is_valid = (self.batch_weight >= 0) & (self.batch_weight < jnp.inf)
             self.total_weight = state.total_weight + jnp.where(is_valid, self.batch_weight, 0)
             self.spoiled |= ~is_valid | (self.closes & (self.total_weight == 0))
+
+    def drop_unless(self, is_finite: jax.Array) -> None:
+        """A call that overflows changes nothing. One of weight 0 has no gradient to overflow."""
+        is_empty = self.batch_weight is not None and self.batch_weight == 0
+        self.overflowed = ~(is_finite | is_empty)
+        self.closes &= ~self.overflowed
 
     @property
     def divisor(self) -> jax.Array:
@@ -94,13 +101,14 @@ class Window:
         inner = replace(
             is_own, lambda x: x._replace(skipped=counted(x.skipped, closes & spoiled)), inner
         )
+        counters = {
+            "micro_step": jnp.where(closes, 0, self.number),
+            "windows": counted(old.windows, closes & ~skipped),
+            "spoiled": spoiled & ~closes,
+            "skipped_windows": counted(old.skipped_windows, skipped),
+        }
         if isinstance(old, WeightedAccumulateState):
-            old = old._replace(total_weight=jnp.where(closes, 0, self.total_weight))
-        return old._replace(
-            inner_state=inner,
-            total=total,
-            micro_step=jnp.where(closes, 0, self.number),
-            windows=counted(old.windows, closes & ~skipped),
-            spoiled=spoiled & ~closes,
-            skipped_windows=counted(old.skipped_windows, skipped),
-        )
+            counters["total_weight"] = jnp.where(closes, 0, self.total_weight)
+        if (dropped := self.overflowed) is not None:
+            counters = {k: jnp.where(dropped, getattr(old, k), x) for k, x in counters.items()}
+        return old._replace(inner_state=inner, total=total, **counters)

@@ -9,7 +9,7 @@ from pallas_kernels.task import Arrays, Scalars, Task
 
 KERNEL_OF_PLATFORM = {"cpu": "cpu", "cuda": "gpu", "tpu": "tpu"}
 UNTRIED_COMPILERS = {"tpu"}
-"""The kernels that have never been through their compiler."""
+"""The kernels whose compiler no test can run, so that each is first compiled alone."""
 
 
 class Backend(Protocol):

@@ -1,11 +1,12 @@
 """`value_and_step`: updates each stacked layer inside the backward scan.
 
-`trace` records the ordinary step, with placeholders for the driver's jobs. `plan` finds the jobs
-whose gradient comes straight from a scan, and `loop` rebuilds that scan with the jobs inside it.
-`execution` then runs everything else as it was traced.
+`trace` records the ordinary step, in which the primitive stands for the jobs. `plan` finds the
+jobs whose gradient comes straight from a scan, and `loop` rebuilds that scan with the jobs inside
+it. `execution` then runs everything else as it was traced.
 """
 
 import functools
+import inspect
 import warnings
 from collections.abc import Callable
 
@@ -14,12 +15,24 @@ import optax
 
 from optax_ext._driver.eager import is_traced
 from optax_ext._frontend import checks
+from optax_ext._frontend.options import KNOWN_ARGUMENTS, Extra
 from optax_ext._frontend.trees import PyTree
 from optax_ext._step.early.execution import execute
 from optax_ext._step.early.plan import UNKNOWN_FORM, EarlyPlan
 from optax_ext._step.early.trace import StepTrace
 from optax_ext._step.step import step, step_with_metrics
 from pallas_kernels.jax_internals import MOVED
+
+
+def _warn_of_misdirected(loss_fn: Callable[..., PyTree], extra: Extra) -> None:
+    for name in extra.keys() - {*KNOWN_ARGUMENTS, "per_leaf"}:
+        parameters = inspect.signature(loss_fn).parameters
+        if name in parameters or any(x.kind == x.VAR_KEYWORD for x in parameters.values()):
+            warnings.warn(
+                f"value_and_step passes keyword arguments to the optimizer, so the loss does not "
+                f"get {name}=. Pass it by position, or bind it with functools.partial.",
+                stacklevel=3,
+            )
 
 
 def value_and_step(
@@ -67,6 +80,7 @@ def value_and_step(
     def train_step(
         params: PyTree, state: PyTree, *args: object, **extra: PyTree
     ) -> tuple[PyTree, ...]:
+        _warn_of_misdirected(loss_fn, extra)
         backward = functools.partial(value_and_grad, params, *args)
 
         def update(grads: PyTree) -> tuple[PyTree, ...]:

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 import jax
 
-from optax_ext._driver import jobs
+from optax_ext._driver import work
 from optax_ext._frontend.trees import PyTree
 from optax_ext._step.early.loop import Loop, values_of
-from optax_ext._step.early.plan import Call, EarlyPlan, Use
+from optax_ext._step.early.plan import Batch, EarlyPlan, Use
 from optax_ext._step.early.trace import StepTrace
 from pallas_kernels.graph import Step
 from pallas_kernels.task import Arrays, add
@@ -31,8 +31,8 @@ class _Execution:
                 if not self._plan.loops[step].runs_twice:
                     self._prepare(self._loops[step])
                 self._loops[step].first_pass()
-            elif call := self._plan.calls.get(step):
-                results = self._update(call) if call.updates else self._total(call)
+            elif batch := self._plan.batches.get(step):
+                results = self._update(batch) if batch.updates else self._total(batch)
                 for node, value in zip(step.outputs, jax.tree.leaves(results), strict=True):
                     node.value = value
             else:
@@ -42,30 +42,30 @@ class _Execution:
         """Computes what the loop's jobs read, which the ordinary step would do only later."""
         self.run(self._trace.steps_for(node for use in loop.updates for node in use.needs))
 
-    def _ordinary(self, call: Call) -> list[int]:
-        return [i for i in range(len(call.jobs)) if Use(call, i) not in self._homes]
+    def _ordinary(self, batch: Batch) -> list[int]:
+        return [i for i in range(len(batch.jobs)) if Use(batch, i) not in self._homes]
 
-    def _total(self, call: Call) -> Arrays:
-        terms = [loop.sums[call] for loop in self._loops.values() if call in loop.sums]
-        if rest := [call.jobs[number] for number in self._ordinary(call)]:
-            terms.append(jobs.total(values_of(rest), call.request))
+    def _total(self, batch: Batch) -> Arrays:
+        terms = [loop.sums[batch] for loop in self._loops.values() if batch in loop.sums]
+        if rest := [batch.jobs[number] for number in self._ordinary(batch)]:
+            terms.append(work.total(values_of(rest), batch.request))
         return add(terms)
 
-    def _update(self, call: Call) -> list[Arrays]:
-        numbers = self._ordinary(call)
-        rest = values_of([call.jobs[number] for number in numbers])
-        written = jobs.run(rest, values_of(call.scalars).of_jobs(numbers), call.request)
+    def _update(self, batch: Batch) -> list[Arrays]:
+        numbers = self._ordinary(batch)
+        rest = values_of([batch.jobs[number] for number in numbers])
+        written = work.run(rest, values_of(batch.scalars).of_jobs(numbers), batch.request)
         results = dict(zip(numbers, written, strict=True))
-        for number in range(len(call.jobs)):
-            use = Use(call, number)
+        for number in range(len(batch.jobs)):
+            use = Use(batch, number)
             if loop := self._homes.get(use):
                 if use not in loop.written:
                     self._prepare(loop)
                     loop.second_pass()
                 results[number] = loop.written[use]
-        return [results[number] for number in range(len(call.jobs))]
+        return [results[number] for number in range(len(batch.jobs))]
 
 
 def execute(trace: StepTrace, plan: EarlyPlan) -> tuple[PyTree, ...]:
     _Execution(trace, plan).run(plan.steps)
-    return trace.values()
+    return values_of(trace.results)

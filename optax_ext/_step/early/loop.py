@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_ext._driver import jobs
-from optax_ext._driver.jobs import Job
+from optax_ext._driver import work
+from optax_ext._driver.job import Job
 from optax_ext._frontend.trees import PyTree, is_inexact
-from optax_ext._step.early.plan import Call, LoopPlan, Use
-from optax_ext._step.early.trace import fenced
-from pallas_kernels import dispatch
+from optax_ext._step.early.plan import Batch, LoopPlan, Use
 from pallas_kernels.graph import Node, Step
+from pallas_kernels.places import fenced
 from pallas_kernels.task import Arrays
 
 
@@ -21,32 +20,39 @@ def values_of(nodes: PyTree) -> PyTree:
     return jax.tree.map(lambda node: node.value, nodes)
 
 
-def _by_call(uses: Sequence[Use]) -> dict[Call, list[Use]]:
-    groups: dict[Call, list[Use]] = {}
+def _by_batch(uses: Sequence[Use]) -> dict[Batch, list[Use]]:
+    groups: dict[Batch, list[Use]] = {}
     for use in uses:
-        groups.setdefault(use.call, []).append(use)
+        groups.setdefault(use.batch, []).append(use)
     return groups
 
 
-def _layer_job(use: Use, gradients: Mapping[Node, jax.Array], written: Arrays) -> Job:
-    source, *conversions = use.path
-    grad = gradients[source][None]
+def _layer_gradient(path: Sequence[Node], outputs: Sequence[jax.Array]) -> jax.Array:
+    """A result of the scan's body, after all that lies between the scan and the job."""
+    source, *conversions = path
+    grad = outputs[source.position][None]
     for node in conversions:
-        grad = grad.astype(node.aval.dtype)
+        if node.step and node.operation != "sharding_constraint":  # That may split the layers.
+            (grad,) = node.step.equation.run(grad)
+    return grad
+
+
+def _layer_job(use: Use, gradients: Mapping[Node, jax.Array], written: Arrays) -> Job:
+    grad = gradients[use.path[-1]]
     job = values_of(use.job)
     return dataclasses.replace(
         job,
         plan=dataclasses.replace(job.plan, grad=grad),
         arrays=job.arrays | written,
-        in_one_layer=use.call.updates,
+        in_one_layer=use.batch.updates,
     )
 
 
 def _read_layer(readings: Sequence[Use], gradients: Mapping[Node, jax.Array]) -> list[Arrays]:
-    """This layer's share of each call's sums."""
+    """This layer's share of each batch's sums."""
     return [
-        jobs.total([_layer_job(use, gradients, {}) for use in uses], call.request)
-        for call, uses in _by_call(readings).items()
+        work.total([_layer_job(use, gradients, {}) for use in uses], batch.request)
+        for batch, uses in _by_batch(readings).items()
     ]
 
 
@@ -59,11 +65,13 @@ def _update_layer(
 ) -> list[Arrays]:
     """The stacked arrays of each job, with this layer updated."""
     written = dict(stored)
-    for call, uses in _by_call(list(stored)).items():
+    for batch, uses in _by_batch(list(stored)).items():
         own = [_layer_job(use, gradients, stored[use]) for use in uses]
-        scalars = values_of(call.scalars).of_jobs([use.number for use in uses])
-        late = dispatch.after(layer, list(filter(is_inexact, after)), call.request)
-        results = jobs.run(own, scalars._replace(layer=late), call.request)
+        scalars = values_of(batch.scalars).of_jobs([use.number for use in uses])
+        floats = [
+            x for x in after if is_inexact(x) and not jax.typeof(x).sharding.mesh.explicit_axes
+        ]
+        results = work.run(own, scalars._replace(layer=layer), batch.request, after=floats)
         written.update(zip(uses, results, strict=True))
     return list(written.values())
 
@@ -73,9 +81,9 @@ class Loop:
         self._step = step
         self._scan = plan.scan
         self._plan = plan
-        self.readings = [use for use in plan.uses if not use.call.updates]
-        self.updates = [use for use in plan.uses if use.call.updates]
-        self.sums: dict[Call, Arrays] = {}
+        self.readings = [use for use in plan.uses if not use.batch.updates]
+        self.updates = [use for use in plan.uses if use.batch.updates]
+        self.sums: dict[Batch, Arrays] = {}
         self.written: dict[Use, Arrays] = {}
 
     def first_pass(self) -> None:
@@ -98,7 +106,7 @@ class Loop:
         first_carry = values_of(inputs[scan.constants : scan.constants + scan.carries])
         sliced = inputs[scan.constants + scan.carries :]
         overwritten = [{k: use.job.arrays[k] for k in use.job.results} for use in updates]
-        sources = list(dict.fromkeys(use.path[0] for use in (*readings, *updates)))
+        paths = {use.path[-1]: use.path for use in (*readings, *updates)}
 
         def run_layer(carried: PyTree, layer: jax.Array) -> PyTree:
             carry, arrays = carried
@@ -109,11 +117,11 @@ class Loop:
             outputs = scan.body(*constants, *carry, *slices)
             carry = list(outputs[: scan.carries])
             stacked = [outputs[node.position] for node in kept]
-            grads = [outputs[node.position] for node in sources]
+            grads = [_layer_gradient(path, outputs) for path in paths.values()]
 
             # Without the barrier, XLA may read a weight after its update, and so has to copy it.
             carry, stacked, grads, arrays = fenced((carry, stacked, grads, arrays))
-            gradients = dict(zip(sources, grads, strict=True))
+            gradients = dict(zip(paths, grads, strict=True))
             stored = dict(zip(updates, arrays, strict=True))
             arrays = _update_layer(layer, gradients, stored, after=(*carry, *stacked, *grads))
             return (carry, arrays), (stacked, _read_layer(readings, gradients))
@@ -122,5 +130,5 @@ class Loop:
         first = list(first_carry), values_of(overwritten)
         (carry, arrays), (stacked, sums) = lax.scan(run_layer, first, layers, **scan.options)
         self.written.update(zip(updates, arrays, strict=True))
-        self.sums.update(zip(_by_call(readings), jax.tree.map(jnp.sum, sums), strict=True))
+        self.sums.update(zip(_by_batch(readings), jax.tree.map(jnp.sum, sums), strict=True))
         return carry, stacked

@@ -7,54 +7,53 @@ from typing import NamedTuple
 
 import jax
 
-from optax_ext._driver import jobs
 from optax_ext._driver.body import UPDATE_NORM
-from optax_ext._driver.deferral import Deferred
-from optax_ext._driver.jobs import Job
+from optax_ext._driver.job import Job
 from optax_ext._driver.scalars import StepScalars
-from optax_ext._step.early.trace import HANDS_ON, StepTrace
+from optax_ext._driver.work import Updating
+from optax_ext._step.early.trace import StepTrace
 from optax_ext.formats.storage import is_scale
-from pallas_kernels.graph import Node, Step
-from pallas_kernels.jax_internals import PLACEHOLDER, Scan, scan_of
+from pallas_kernels import primitive
+from pallas_kernels.graph import HANDS_ON, Node, Step
+from pallas_kernels.jax_internals.jaxprs import Scan, scan_of
 
 _NO_SCAN = "its gradient does not come straight from a scan over stacked layers"
 UNKNOWN_FORM = f"the form of JAX {jax.__version__}'s backward scan is not known"
 
 
-class Call:
-    """A deferred call of `jobs.run` or `jobs.total`, with nodes in place of its arrays."""
+class Batch:
+    """The jobs of one equation of the primitive, with nodes in place of their arrays."""
 
     def __init__(self, step: Step) -> None:
-        deferred: Deferred = step.equation.params["meaning"]
-        self.step = step
-        self.request = deferred.request
-        self.updates = deferred.function is jobs.run
-        self.results = jax.tree.unflatten(deferred.results, step.outputs)
-        arguments = jax.tree.unflatten(deferred.arguments, step.inputs)
-        self.jobs: list[Job] = arguments[0]
-        self.scalars: StepScalars = arguments[1] if self.updates else StepScalars({})
+        work, self.request, self.results = primitive.read(
+            step.equation.params, step.inputs, step.outputs
+        )
+        self.updates = isinstance(work, Updating)
+        """Whether it updates leaves, rather than add them up."""
+        self.jobs: list[Job] = work.jobs
+        self.scalars: StepScalars = work.step if self.updates else StepScalars({})
 
 
 class Use(NamedTuple):
-    """One job of a call, which reads a gradient."""
+    """One job of a batch, which reads a gradient."""
 
-    call: Call
+    batch: Batch
     number: int
 
     @property
     def job(self) -> Job:
-        return self.call.jobs[self.number]
+        return self.batch.jobs[self.number]
 
     @property
     def path(self) -> list[Node]:
         """The nodes that the gradient passes through on its way to the job."""
-        return _path_to(self.job.plan.grad)  # type: ignore[arg-type]
+        return self.job.plan.grad.path(HANDS_ON)  # type: ignore[union-attr]
 
     @property
     def needs(self) -> list[Node]:
         """What the job reads beside the gradient."""
         rest = dataclasses.replace(self.job, plan=dataclasses.replace(self.job.plan, grad=None))
-        return jax.tree.leaves((rest, self.call.scalars))
+        return jax.tree.leaves((rest, self.batch.scalars))
 
 
 class LoopPlan(NamedTuple):
@@ -65,15 +64,14 @@ class LoopPlan(NamedTuple):
     runs_twice: bool
 
 
-class Outcome(NamedTuple):
+class Timing(NamedTuple):
+    """When `value_and_step` updates a leaf."""
+
+    path: str
     is_early: bool
     saved_bytes: int
     """Those of the gradient that are never stored."""
     reason: str
-
-
-def _path_to(node: Node) -> list[Node]:
-    return [*_path_to(node.inputs[0]), node] if node.operation in HANDS_ON else [node]
 
 
 def _against_update(use: Use) -> str | None:
@@ -86,7 +84,7 @@ def _against_update(use: Use) -> str | None:
     if len(job.plan.shape) == 1 and any(map(is_scale, arrays)):
         return "its layers share blocks of 8-bit codes"
     specs = {x.aval.sharding.spec for name, x in arrays.items() if not is_scale(name)}
-    results = use.call.results[use.number].items()
+    results = use.batch.results[use.number].items()
     changes_type = any(
         x.aval.manual_axis_type != arrays[k].aval.manual_axis_type for k, x in results
     )
@@ -99,18 +97,19 @@ class EarlyPlan:
     def __init__(self, trace: StepTrace) -> None:
         self._trace = trace
         self.paths = trace.paths
-        self.steps = trace.steps_for(trace.results.values(), with_effects=True)
-        self.calls = {x: Call(x) for x in self.steps if x.equation.name == PLACEHOLDER}
+        results = jax.tree.leaves(trace.results)
+        self.steps = trace.steps_for(results, with_effects=True)
+        self.batches = {x: Batch(x) for x in self.steps if x.equation.name == primitive.NAME}
         self._reads = collections.Counter(node for step in self.steps for node in step.inputs)
-        self._reads.update(trace.results.values())
+        self._reads.update(results)
         self._uses = collections.defaultdict[Node, list[Use]](list)
-        for call in self.calls.values():
-            for number, job in enumerate(call.jobs):
+        for batch in self.batches.values():
+            for number, job in enumerate(batch.jobs):
                 if isinstance(job.plan.grad, Node):
-                    use = Use(call, number)
+                    use = Use(batch, number)
                     self._uses[use.path[0]].append(use)
 
-        sources = dict.fromkeys(_path_to(node)[0] for node in trace.gradients.values())
+        sources = dict.fromkeys(node.path(HANDS_ON)[0] for node in trace.gradients.values())
         self._reasons = {source: self._objection(source) for source in sources}
         early = collections.defaultdict[Step, list[Node]](list)
         for source, reason in self._reasons.items():
@@ -144,14 +143,15 @@ class EarlyPlan:
                 "optimizers, fuse or accumulate does not. To clip, pass them clip_norm"
             )
         for use in uses:
-            if any(use.job.plan.placement.spec[:1]):
+            specs = use.job.plan.placement.spec, *(x.aval.sharding.spec for x in use.path)
+            if any(any(spec.partitions[:1]) for spec in specs):
                 return "its layers are split over devices"
-            if use.call.updates and (reason := _against_update(use)):
+            if use.batch.updates and (reason := _against_update(use)):
                 return reason
         return self._against_order(source.step, self._prerequisites(uses))
 
     def _against_order(self, scan: Step, prerequisites: Sequence[Step]) -> str | None:
-        if any(step in self.calls and self.calls[step].updates for step in prerequisites):
+        if any(step in self.batches and self.batches[step].updates for step in prerequisites):
             return "its update depends on another one"
         if scan.equation.has_effects and any(x.equation.name == "scan" for x in prerequisites):
             return "a second backward pass would repeat the side effects of the loss"
@@ -169,22 +169,22 @@ class EarlyPlan:
         runs_twice = not set(self._prerequisites(uses)).isdisjoint(scans)
         return LoopPlan(scan, uses, kept, runs_twice)
 
-    def outcome(self, path: str) -> Outcome:
-        source = _path_to(self._trace.gradients[path])[0]
+    def timing(self, path: str) -> Timing:
+        source = self._trace.gradients[path].path(HANDS_ON)[0]
         if (reason := self._reasons[source]) or source.step is None:
-            return Outcome(is_early=False, saved_bytes=0, reason=str(reason))
+            return Timing(path, is_early=False, saved_bytes=0, reason=str(reason))
         layers = source.aval.shape[0]
         saved = source.aval.size // layers * (layers - 1) * source.aval.dtype.itemsize
         how = "it is updated inside the backward scan"
         if self.loops[source.step].runs_twice:
             how += ", after a first pass for the norm"
-        return Outcome(is_early=True, saved_bytes=saved, reason=how)
+        return Timing(path, is_early=True, saved_bytes=saved, reason=how)
 
     def main_reason(self) -> str:
         """The reason of the largest leaf, among those that a scan does compute if there are any."""
         gradients = self._trace.gradients
-        scanned = [path for path in gradients if self.outcome(path).reason != _NO_SCAN]
+        scanned = [path for path in gradients if self.timing(path).reason != _NO_SCAN]
         if not scanned:
             return "no gradient comes straight from a scan over stacked layers"
         path = max(scanned, key=lambda path: gradients[path].aval.size)
-        return f"for {path}, {self.outcome(path).reason}"
+        return f"for {path}, {self.timing(path).reason}"

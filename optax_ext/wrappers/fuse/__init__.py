@@ -12,7 +12,7 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_ext._driver.fit import check_meaning, check_type
 from optax_ext._driver.fresh import as_array, fresh_leaf, fresh_tags, zero
 from optax_ext._driver.plan import is_trainable
-from optax_ext._driver.transformation import Transformation
+from optax_ext._driver.transformation import Driven, Transformation
 from optax_ext._frontend import checks
 from optax_ext._frontend.options import Extra, Settings
 from optax_ext._frontend.trees import PyTree, Tree
@@ -20,7 +20,7 @@ from optax_ext._step.parts import find, has_master_field, has_scales_field, is_o
 from optax_ext.formats.weight import MASTER
 from optax_ext.wrappers.fuse.call import FusedCall
 from optax_ext.wrappers.fuse.state import CodedFuseState, FuseState, Narrowing, State, wide
-from optax_ext.wrappers.inner import visible
+from optax_ext.wrappers.visible import visible
 from pallas_kernels.task import Arrays
 
 
@@ -30,7 +30,6 @@ class _Fused(Transformation):
     settings: Settings
 
     needs_jit = True
-    has_guards = True
 
     @property
     def _tags(self) -> dict[str, str]:
@@ -79,9 +78,7 @@ class _Fused(Transformation):
         states = mapped_states(self, params) or ()
         return {field: params for state in states for field in getattr(state, "scales", None) or ()}
 
-    def drive(
-        self, grads: PyTree, state: State, params: PyTree, extra: Extra
-    ) -> tuple[PyTree, State]:
+    def drive(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Driven:
         if not isinstance(state, CodedFuseState):
             check_type(state, FuseState)
         check_meaning(state, self.settings.storage, self._tags)

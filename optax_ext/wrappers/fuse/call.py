@@ -10,10 +10,10 @@ import jax.numpy as jnp
 
 from optax_ext._driver.driver import Driver, trained_plans
 from optax_ext._driver.fit import by_leaf, check_leaf
-from optax_ext._driver.guards import guard
-from optax_ext._driver.listener import sharing_traces
+from optax_ext._driver.guards import Verdict, guard
 from optax_ext._driver.plan import Leaves, Plan, needs_params, plan_leaves
 from optax_ext._driver.scalars import StepScalars, next_count, step_key
+from optax_ext._driver.transformation import Driven
 from optax_ext._frontend.options import Extra, Settings, handed_on
 from optax_ext._frontend.row_grad import RowGrad, merged
 from optax_ext._frontend.trees import Mismatch, Name, PyTree, Tree
@@ -31,7 +31,7 @@ from optax_ext.wrappers.fuse.state import (
     with_entries,
 )
 from optax_ext.wrappers.fuse.trace import Entry, Trace
-from optax_ext.wrappers.inner import warn_of_frozen
+from optax_ext.wrappers.visible import warn_of_frozen
 from pallas_kernels.graph import Node
 from pallas_kernels.places import split_like
 from pallas_kernels.task import Arrays
@@ -102,7 +102,7 @@ class FusedCall:
         )
 
     def _formats(self, weights: Leaves, plan: Plan) -> Formats:
-        path = weights.tree.paths[plan.position]
+        path = plan.path
         dtype = plan.dtype if weights.has_params else widened(plan.dtype)
         formats = self.settings.storage.weight_formats(dtype, path)
         check_leaf(formats, plan.shape, self.masters[plan.position], path)
@@ -116,16 +116,16 @@ class FusedCall:
         master = split_like(self.masters[position].get(MASTER), home)
         return read_exact(self.formats[position].weight, param, master)
 
-    def _guard(self, driver: Driver) -> tuple[StepScalars, jax.Array | None]:
+    def _guard(self, driver: Driver) -> Verdict:
         """Runs the guards, and hands the graph the gradients as they leave them."""
         trace = self.trace
         plans = driver.plans
         if trace.gradients is not trace.weights:
-            plans = trained_plans(trace.gradients, trace.usage, driver.request, normed=True)
-        step, norm = guard(driver.guards, plans, self.formats.values(), driver.request)
+            plans = trained_plans(trace.gradients, trace.usage, normed=True)
+        verdict = guard(driver.guards, plans, self.formats.values(), driver.request)
         for node in trace.grads.values():
-            node.value = _prepared(step, node.value)
-        return step, norm
+            node.value = _prepared(verdict.step, node.value)
+        return verdict
 
     def _cut(
         self, plans: Sequence[Plan], entries: Mapping[Name, Entry], *, may_skip: bool
@@ -176,25 +176,23 @@ class FusedCall:
         inner = jax.tree.map(lambda node: node.value, self.trace.new_state)
         return with_entries(self.state, inner, {name: stored(x) for name, x in entries.items()})
 
-    def run(self) -> tuple[PyTree, State]:
+    def run(self) -> Driven:
         state, trace = self.state, self.trace
         tree = trace.weights.tree
         guards = self.settings.guards.for_call(self.extra)
         request = self.settings.request
-        driver = Driver(self.owner, trace.weights, state, guards, request, trace.usage)
+        driver = Driver(
+            self.owner, trace.weights, state, guards=guards, request=request, usage=trace.usage
+        )
         plans = [plan for plan in driver.plans if plan.position in trace.updates]
-        if driver.listener.rehearses:
-            trace.graph.compute(trace.rates)
-            return driver.rehearse(plans, rates=tuple(x.value for x in trace.rates)), state
         warn_of_frozen("fuse", tree, trace.usage, self.masters)
 
         count = next_count(state.steps, seeds_noise=True)
         entries = trace.entries(stored_entries(state))
-        with sharing_traces():
-            step, norm = self._guard(driver)
-            step = step._replace(noise_key=step_key(self.settings.seed, count))
-            leaves = self._cut(plans, entries, may_skip=step.enabled is not None)
-            results, work = fused_leaves.run(leaves, driver, step, set(trace.params.values()))
+        verdict = self._guard(driver)
+        step = verdict.step._replace(noise_key=step_key(self.settings.seed, count))
+        leaves = self._cut(plans, entries, may_skip=step.enabled is not None)
+        results = fused_leaves.run(leaves, driver, step, set(trace.params.values()))
 
         written = {
             entry.old: entry.stored.replaced_from(results[leaf.plan.position], name)
@@ -205,7 +203,8 @@ class FusedCall:
         new = self._with_inner_state(entries, written, step)._replace(
             master=None if state.master is None else tree.build(x.get(MASTER) for x in masters),
             steps=step.unless_skipped(count, state.steps),
-            skipped=step.unless_skipped(state.skipped, next_count(state.skipped)),
+            skipped=verdict.counted(state.skipped),
         )
         rates = tuple(node.value for node in trace.rates)
-        return driver.report(results, work=work, norm=norm, rates=rates), new
+        updates = driver.updates(results, norm=verdict.norm, rates=rates)
+        return Driven(updates, new, verdict.overflowed)

@@ -7,11 +7,10 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from optax_ext._driver import jobs
+from optax_ext._driver import work
 from optax_ext._driver.body import GRAD
-from optax_ext._driver.deferral import jit_unless_deferring
 from optax_ext._driver.driver import Driver
-from optax_ext._driver.listener import Work
+from optax_ext._driver.job import Job
 from optax_ext._driver.plan import Plan
 from optax_ext._driver.scalars import StepScalars
 from optax_ext.formats.storage import Formats
@@ -21,8 +20,6 @@ from optax_ext.wrappers.fuse.tail import Tail
 from optax_ext.wrappers.fuse.trace import Entry, Trace
 from pallas_kernels.graph import Node
 from pallas_kernels.task import Arrays
-
-_run = jit_unless_deferring(static_argnums=(2,))(jobs.run)
 
 
 def _stored_arrays(slots: Mapping[str, Entry]) -> Arrays:
@@ -75,7 +72,7 @@ class FusedLeaf:
             *self.left_to_xla,
         ]
 
-    def job(self, driver: Driver, params: Container[Node]) -> jobs.Job:
+    def job(self, driver: Driver, params: Container[Node]) -> Job:
         """`params` are those of all leaves. The nodes that the tail needs must have values."""
         tail = self.tail
         slots = {k: x for k, x in self.slots.items() if k in tail.reads or k in self.changed}
@@ -93,8 +90,13 @@ class FusedLeaf:
         # XLA would copy another leaf's parameter, to save it from the kernel that overwrites it.
         reads_another = any(node in params for node in tail.arrays.values())
         factors = {name: jnp.asarray(x.value, x.aval.dtype) for name, x in tail.factors.items()}
+        state = jax.tree.leaves((self.master, [entry.stored for entry in self.entries]))
         return dataclasses.replace(
-            job, fusible=tail.splits_a_fusion or reads_another, broadcasts=factors
+            job,
+            fusible=tail.splits_a_fusion or reads_another,
+            broadcasts=factors,
+            state_bytes=sum(x.nbytes for x in state),
+            note=tail.describe(),
         )
 
 
@@ -105,22 +107,18 @@ def _one_for_each(nodes: Sequence[Node]) -> jax.Array:
 
 def run(
     leaves: Iterable[FusedLeaf], driver: Driver, step: StepScalars, params: Container[Node]
-) -> tuple[dict[int, Arrays], list[Work]]:
-    """The results by each leaf's position, and the work that `explain` describes."""
-    groups = collections.defaultdict[object, list[tuple[FusedLeaf, jobs.Job]]](list)
+) -> dict[int, Arrays]:
+    """The results, by each leaf's position."""
+    groups = collections.defaultdict[object, list[tuple[FusedLeaf, Job]]](list)
     for leaf in leaves:
         job = leaf.job(driver, params)
         # Under shard_map, one leaf's scalar must not make another's results vary.
         varying = tuple(node.aval.manual_axis_type for node in leaf.tail.scalars.values())
         groups[job.body, varying].append((leaf, job))
-    results, work = {}, []
+    results: dict[int, Arrays] = {}
     for group in groups.values():
         tails = [leaf.tail for leaf, _ in group]
         scalars = {k: _one_for_each([x.scalars[k] for x in tails]) for k in tails[0].scalars}
-        own_step = step._replace(own=scalars)
-        written = _run([job for _, job in group], own_step, driver.request)
-        for (leaf, job), arrays in zip(group, written, strict=True):
-            results[leaf.plan.position] = arrays
-            state = [*leaf.master.values(), *jax.tree.leaves([x.stored for x in leaf.entries])]
-            work.append(driver.work(job, own_step, state, leaf.tail.describe()))
-    return results, work
+        written = work.run([job for _, job in group], step._replace(own=scalars), driver.request)
+        results.update(zip((leaf.plan.position for leaf, _ in group), written, strict=True))
+    return results

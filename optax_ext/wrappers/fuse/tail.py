@@ -10,10 +10,9 @@ import numpy as np
 
 from optax_ext.formats.floats import is_half
 from optax_ext.wrappers.fuse.program import ON_BOOLEANS, ON_FLOATS, Instruction, Program
-from pallas_kernels.graph import Node
+from pallas_kernels.graph import REARRANGES, Node
 
 _STORES_ITS_RESULT = {None, "dot_general", "while", "scan", "cond"}
-_REARRANGES = {"broadcast_in_dim", "convert_element_type", "device_put", "reshape"}
 _DEEPEST = 200
 _HIGHEST_POWER = 8
 
@@ -93,9 +92,7 @@ class Tail:
         by_layer = (*self._shape[:1], *[1] * (len(self._shape) - 1))
         if node.aval.dtype != self._dtype or not node.aval.shape == by_layer != self._shape:
             return False
-        while node.operation in _REARRANGES:
-            node = node.inputs[0]
-        return not node.step
+        return not node.path(REARRANGES)[0].step
 
     def _is_elementwise(self, node: Node) -> bool:
         if not node.inputs or node in self._stored:

@@ -8,32 +8,31 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext._driver.listener import current
+from optax_ext._driver import listener
 from optax_ext._driver.plan import Leaves
 from optax_ext._frontend.options import Extra
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
-from optax_ext._step.rates import rates_used
-from optax_ext._step.rehearsal import usage_in
+from optax_ext._step.metrics import rates_used
+from optax_ext._step.recorded import Call
+from optax_ext._step.usage import usage_in
 from optax_ext.formats.floats import widened
 from optax_ext.wrappers.fuse.program import OPERATIONS
 from optax_ext.wrappers.fuse.state import Stored
-from optax_ext.wrappers.inner import application_within, visible, with_old_entries, with_zeros
+from optax_ext.wrappers.visible import visible, with_zeros
 from pallas_kernels.graph import Graph, Node
-from pallas_kernels.jax_internals import Equation, equations
+from pallas_kernels.jax_internals.jaxprs import Equation
 
 _SIMPLE = {*OPERATIONS, "broadcast_in_dim"}
 
 
 def _is_simple(equation: Equation) -> bool:
-    if equation.name == "jit":
-        return all(map(_is_simple, equations(equation.callee)))
-    return equation.name in _SIMPLE or not any(aval.ndim for aval in equation.avals)
+    return equation.name in {*_SIMPLE, "jit"} or not any(aval.ndim for aval in equation.avals)
 
 
 def _is_worth_opening(call: Equation) -> bool:
     """One with several results may be a whole jitted update."""
-    return call.name == "jit" and (len(call.avals) > 1 or _is_simple(call))
+    return call.name == "jit" and (len(call.avals) > 1 or all(map(_is_simple, call.walk())))
 
 
 class Entry(NamedTuple):
@@ -80,7 +79,6 @@ class Trace:
             self.graph,
             grads={gradients.tree.names[i]: node for i, node in self.grads.items()},
             updates={weights.tree.names[i]: node for i, node in self.updates.items()},
-            state=jax.tree.leaves(self.new_state),
         )
 
     def _update(
@@ -92,9 +90,9 @@ class Trace:
         )
         seen = params if weights.has_params else None
         dense = with_zeros(self.gradients, grads)
-        application = application_within(self._tx, dense, state, seen, self._extra)
-        updates, new, calls = application.update()
-        if any(call.lazy for call in calls) and any(isinstance(x, RowGrad) for x in weights.grads):
+        call = Call(tx=self._tx, grads=dense, state=state, params=seen, extra=self._extra)
+        updates, new, records = call.update()
+        if any(x.lazy for x in records) and any(isinstance(x, RowGrad) for x in weights.grads):
             raise ValueError("fuse makes a RowGrad dense. Keep a lazy optimizer outside of it.")
 
         trained = grads if self.gradients is weights else weights.plans
@@ -103,10 +101,8 @@ class Trace:
             update = updates[position]
             dtype = widened(weights.plans[position].dtype)
             changes[position] = update if is_inexact(update) else jnp.asarray(update, dtype)
-        new = with_old_entries(
-            weights.tree, state, new, lambda i, old, x: x if i in trained else old
-        )
-        rates = rates_used(state, new, calls) if current.get().measures else ()
+        new = weights.tree.with_entries(state, new, lambda i, old, x: x if i in trained else old)
+        rates = rates_used(state, new, records) if listener.current().measures else ()
         return changes, new, rates
 
     def entries(self, stored: Mapping[Name, Stored]) -> dict[Name, Entry]:

@@ -43,9 +43,10 @@ class Processor(NamedTuple):
 @functools.cache
 def host() -> Processor:
     processor = Processor(llvm.get_process_triple(), llvm.get_host_cpu_name())
-    # On Arm the name implies the features, and not every system lets LLVM list them.
+    # On Arm the name implies the features, and not every system lets LLVM list them. But a virtual
+    # machine may hide the SVE that the name promises, and the code needs only NEON.
     if processor.is_arm:
-        return processor
+        return processor._replace(features="-sve")
     return processor._replace(features=llvm.get_host_cpu_features().flatten())
 
 

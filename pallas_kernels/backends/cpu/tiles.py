@@ -1,7 +1,7 @@
 """The generated function that runs a body over consecutive tiles. It holds the innermost loops."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from llvmlite import ir
 
@@ -17,7 +17,7 @@ from pallas_kernels.backends.cpu.instructions import TYPES, widen
 from pallas_kernels.backends.cpu.lanes import Alternating, Consecutive, Stash, maximum_of_each
 from pallas_kernels.backends.cpu.stages import Level, Schedule
 from pallas_kernels.backends.cpu.trace import Array, Signature
-from pallas_kernels.graph import Node, Step
+from pallas_kernels.graph import HANDS_ON, Node, Step
 from pallas_kernels.task import BLOCK
 
 _CACHE_LINE = 64
@@ -50,6 +50,10 @@ class TilesFunction:
         self.inputs = [(x, operands[x.name], next(arguments)) for x in signature.operands]
         outputs = signature.graph.outputs
         self.outputs = [(x, outputs[x.name], next(arguments)) for x in signature.results]
+        stored = (node.path(HANDS_ON)[0] for node in outputs.values())
+        self.stored_products = {
+            x for x in stored if x.operation == "mul" and x.aval.dtype.kind == "f"
+        }
         self.stash = Stash(code, signature.tile)
 
         self._run_shared(self.schedule.uniform, lanes=1)
@@ -122,13 +126,23 @@ class _Span:
         if number == 0:
             self._load()
         for step in stage.per_element:
-            inputs = zip(*map(self._read, step.inputs), strict=True)
-            self._define(step.outputs[0], [instructions.emit(self.code, step, x) for x in inputs])
+            self._define(step.outputs[0], self._compute(step, stage.per_element))
         for step in stage.maxima:
             self._gather_maxima(step)
         for array, node, pointer in function.outputs:
             if not array.per_block and function.schedule.stage(node) == number:
                 self._write(array, pointer, function.layout.join(self.code, self._read(node)))
+
+    def _compute(self, step: Step, stage: Container[Step]) -> Vectors:
+        # LLVM fuses a product into a sum only if nothing else reads it. Storing an update beside
+        # its weight must not change how that weight is rounded.
+        if step.equation.name == "add":
+            for term, product in (step.inputs, step.inputs[::-1]):
+                if product in self.function.stored_products and product.step in stage:
+                    terms = zip(*map(self._read, (*product.inputs, term)), strict=True)
+                    return [self.code.intrinsic("fma", *x) for x in terms]
+        inputs = zip(*map(self._read, step.inputs), strict=True)
+        return [instructions.emit(self.code, step, x) for x in inputs]
 
     def _offsets(self) -> Vectors:
         """Each lane's position in the tile."""

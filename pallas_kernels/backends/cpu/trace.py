@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.graph import Graph
-from pallas_kernels.jax_internals import new_operation
+from pallas_kernels.jax_internals.jaxprs import new_operation
 from pallas_kernels.task import BLOCK, Arrays, Body, Scalars, Task, Tile
 
 _block_max = new_operation("block_max", lambda x: x.update(shape=(1,)))

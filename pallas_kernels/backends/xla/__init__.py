@@ -10,7 +10,7 @@ from pallas_kernels.backends.xla.whole import evaluate
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Scalars, Task, add, of_task
 
-_evaluate = jax.jit(evaluate)  # Equal tasks share one trace.
+_evaluate = jax.jit(evaluate, static_argnames="platform")  # Equal tasks share one trace.
 
 
 @jax.jit
@@ -30,27 +30,22 @@ def drawback(task: Task, target: Target) -> None:
     """XLA is what the kernels are measured against."""
 
 
-def _steers(target: Target) -> bool:
-    """Steering reads single elements, for which the devices of a mesh would have to talk."""
-    return target.platform == "cpu" and not target.partitioned
-
-
 def after(target: Target, scalar: jax.Array, arrays: Sequence[jax.Array]) -> jax.Array:
-    """The scalar, which on CPU is not known before the arrays are. Elsewhere, use a barrier."""
-    whole = [x for x in arrays if x.size and not any(jax.typeof(x).sharding.spec)]
-    if not _steers(target) or not whole:
+    """The scalar, which on one CPU is not known before the arrays are. Elsewhere, use a barrier."""
+    whole = [x for x in arrays if x.size]
+    if target.platform != "cpu" or target.partitioned or not whole:
         return scalar
     return jnp.where(ordering.true_after(whole), scalar, jnp.zeros_like(scalar))
 
 
 def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
-    def run_one(task: Task) -> Arrays:
+    def run_one(task: Task, own: Scalars) -> Arrays:
         is_large = isinstance(task.size, int) and task.size >= ordering.FEWEST_TO_ORDER
-        is_ordered = is_large and _steers(target) and not task.stacked
-        how = ordering.evaluate_in_order if is_ordered else _evaluate
-        return how(task.anonymous(), of_task(scalars, task.number))
+        if target.platform == "cpu" and is_large and not task.stacked:
+            return ordering.evaluate_in_order(task, own, partitioned=target.partitioned)
+        return _evaluate(task, own, platform=target.platform)
 
-    return [run_one(task) for task in tasks]
+    return [run_one(task.anonymous(), of_task(scalars, task.number)) for task in tasks]
 
 
 def sums(tasks: Sequence[Task], target: Target) -> list[Arrays]:

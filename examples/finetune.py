@@ -39,6 +39,7 @@ FREE_OPTIONS = ("checkpoint", "export", "ordinary", "save_every", "stop_at")
 
 def token_rows(text: str, tokenizer: Tokenizer, length: int) -> np.ndarray:
     """Whole paragraphs in rows of `length + 1` tokens, padded with -1. So rows differ in length."""
+    tokenizer.padding = tokenizer.truncation = None  # Its file may ask for either.
     rows: list[list[int]] = [[]]
     paragraphs = [f"{paragraph}\n\n" for paragraph in text.split("\n\n") if paragraph.strip()]
     for paragraph in tokenizer.compile().encode_batch(paragraphs, add_special_tokens=False):
@@ -121,9 +122,9 @@ def fixed_options(args: argparse.Namespace) -> dict[str, str]:
 
 def save(args: argparse.Namespace, run: Any, step: int) -> None:
     """An interruption leaves the last checkpoint whole."""
-    arrays = {jax.tree_util.keystr(k): np.asarray(x) for k, x in jax.tree.leaves_with_path(run)}
+    arrays = {jax.tree_util.keystr(k): x for k, x in jax.tree.leaves_with_path(run)}
     partial = args.checkpoint.with_name(f"{args.checkpoint.name}.partial")
-    safetensors.numpy.save_file(arrays, partial, fixed_options(args) | {"step": str(step)})
+    pretrained.save_arrays(arrays, partial, fixed_options(args) | {"step": str(step)})
     partial.replace(args.checkpoint)
 
 

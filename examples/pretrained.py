@@ -24,6 +24,7 @@ _IN_A_LAYER = {
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
 }
+_BESIDE_THE_WEIGHTS = ("*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 # The settings that the model here computes. A config that lacks one means the first.
 _SUPPORTED = {
     "model_type": ("llama", "mistral"),
@@ -43,7 +44,7 @@ class UnreadableModel(ValueError):
 def folder_of(name: str) -> Path:
     """A folder as it is, or else the Hub's model of that name, downloaded."""
     try:
-        patterns = ["*.json", "model*.safetensors"]
+        patterns = [*_BESIDE_THE_WEIGHTS, "model*.safetensors"]
         is_local = Path(name).is_dir()
         folder = Path(
             name if is_local else huggingface_hub.snapshot_download(name, allow_patterns=patterns)
@@ -127,15 +128,23 @@ def read_weights(folder: Path, model: Llama) -> Params:
     return {name: read(_key(name), shape) for name, shape in shapes.items()} | {"layers": layers}
 
 
+def save_arrays(arrays: dict[str, Any], path: Path, metadata: dict[str, str]) -> None:
+    """safetensors writes raw memory, and a device need not store an array row by row."""
+    in_rows = {name: np.asarray(x, order="C") for name, x in arrays.items()}
+    safetensors.numpy.save_file(in_rows, path, metadata)
+
+
 def export(source: Path, target: Path, weights: Params) -> None:
-    """Writes float32 weights, beside the source's config and tokenizer."""
+    """Writes float32 weights, beside the source's config and tokenizer, in place of older ones."""
     weights = jax.tree.map(lambda x: np.asarray(x, jnp.float32), weights)
     tensors = {_key(name): x for name, x in weights.items() if name != "layers"}
     for name, stack in weights["layers"].items():
         tensors |= {_key(name, layer): x for layer, x in enumerate(stack)}
     target.mkdir(parents=True, exist_ok=True)
-    safetensors.numpy.save_file(tensors, target / "model.safetensors", metadata={"format": "pt"})
-    for path in source.glob("*.json"):
+    save_arrays(tensors, target / "model.safetensors", {"format": "pt"})
+    for stale in (*target.glob("model?*.safetensors"), *target.glob("model*.index.json")):
+        stale.unlink()
+    for path in (path for pattern in _BESIDE_THE_WEIGHTS for path in source.glob(pattern)):
         if not path.name.endswith(".index.json"):
             shutil.copyfile(path, target / path.name)
     config = json.loads((target / "config.json").read_bytes())

@@ -1,7 +1,6 @@
 """What is known about the place where a program will run."""
 
 import dataclasses
-import math
 import re
 from typing import Any
 
@@ -19,8 +18,6 @@ class Target:
     """Whether a kernel can overwrite its operands without XLA copying them first."""
     interpret: bool = False
     """Whether a Pallas interpreter stands in for the chip."""
-    owned_elements: float = math.inf
-    """The size of all arrays together that a kernel can overwrite."""
 
     @classmethod
     def of_device(cls, device: Any, *, partitioned: bool, interpret: bool = False) -> "Target":

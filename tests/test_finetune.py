@@ -10,30 +10,13 @@ import numpy as np
 import pytest
 
 from tests.helpers import assert_close, assert_identical
+from tests.tiny_model import CONFIG, TOKENIZER, write_model
 
 safetensors = pytest.importorskip("safetensors.numpy")
 pytest.importorskip("tokenizers")
 sys.path.append(str(Path(__file__).parents[1] / "examples"))
 import finetune  # noqa: E402
 import pretrained  # noqa: E402
-
-WORDS = ["?", "red", "green", "blue", "one", "two", "three"]
-CONFIG = {
-    "model_type": "llama",
-    "vocab_size": 64,
-    "num_hidden_layers": 2,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "torch_dtype": "float32",
-}
-TOKENIZER = {
-    "version": "1.0",
-    "added_tokens": [],
-    "pre_tokenizer": {"type": "Whitespace"},
-    "model": {"type": "WordLevel", "unk_token": "?", "vocab": {x: i for i, x in enumerate(WORDS)}},
-}
 
 
 def read(folder):
@@ -43,20 +26,7 @@ def read(folder):
 
 @pytest.fixture
 def folder(tmp_path):
-    source, model = tmp_path / "source", tmp_path / "model"
-    source.mkdir()
-    (source / "config.json").write_text(json.dumps(CONFIG))
-    (source / "tokenizer.json").write_text(json.dumps(TOKENIZER))
-    rng = np.random.default_rng(0)
-    weights = jax.tree.map_with_path(
-        lambda path, shape: rng.normal("norm" in str(path), 0.1, shape),
-        pretrained.read_model(source, length=16, compute_dtype="float32").shapes,
-        is_leaf=lambda x: isinstance(x, tuple),
-    )
-    pretrained.export(source, model, weights)
-    paragraphs = (" ".join(WORDS[1:] * 3).split()[: rng.integers(2, 18)] for _ in range(80))
-    (tmp_path / "text.txt").write_text("\n\n".join(map(" ".join, paragraphs)))
-    return model
+    return write_model(tmp_path)[0]
 
 
 @pytest.fixture
@@ -131,3 +101,47 @@ def test_a_missing_file_and_a_short_text_are_refused(run, folder):
     (folder / "model.safetensors").unlink()
     with pytest.raises(SystemExit, match=r"it has no model\*.safetensors"):
         run()
+
+
+def test_arrays_that_are_not_stored_row_by_row_are_saved_right(tmp_path):
+    arrays = {"w": np.asfortranarray(np.arange(6.0).reshape(2, 3)), "count": np.int32(3)}
+    pretrained.save_arrays(arrays, tmp_path / "file", {})
+    assert_identical(safetensors.load_file(tmp_path / "file"), arrays)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"truncation": dict(direction="Right", max_length=3, strategy="LongestFirst", stride=0)},
+        {
+            "padding": dict(
+                strategy={"Fixed": 64}, direction="Right", pad_id=0, pad_type_id=0, pad_token="?"
+            )
+        },
+    ],
+    ids=lambda setting: min(setting),
+)
+def test_a_tokenizers_own_padding_and_truncation_are_ignored(setting, folder):
+    text = (folder.parent / "text.txt").read_text()
+    plain, other = (
+        finetune.token_rows(text, finetune.Tokenizer.from_str(json.dumps(x)), 16)
+        for x in (TOKENIZER, TOKENIZER | setting)
+    )
+    assert_identical(other, plain)
+    assert np.sum(plain >= 0) == len(text.split())
+
+
+def test_an_export_replaces_older_shards_and_keeps_the_tokenizers_files(folder, tmp_path):
+    _, weights = read(folder)
+    target = tmp_path / "target"
+    target.mkdir()
+    (folder / "model.safetensors").rename(target / "model-00001-of-00002.safetensors")
+    (target / "model.safetensors.index.json").write_text("{}")
+    kept = {"chat_template.jinja", "tokenizer.model"}
+    for name in kept:
+        (folder / name).write_text(name)
+    new = jax.tree.map(lambda x: x + 1, weights)
+    pretrained.export(folder, target, new)
+    assert_identical(read(target)[1], new)
+    files = {"config.json", "tokenizer.json", "model.safetensors"}
+    assert {path.name for path in target.iterdir()} == kept | files

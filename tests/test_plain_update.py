@@ -237,15 +237,3 @@ def test_explain_through_update_tells_where_the_sum_is_not_seen():
     tx = optax.apply_if_finite(ADAMW, 3)
     reasons = [optax_ext.explain(x, jnp.ones(4), through="update").leaves[0] for x in (ADAMW, tx)]
     assert ["second pass" in x.reason for x in reasons] == [False, True]
-
-
-@pytest.mark.parametrize("chip", ["cpu", "h100"])
-def test_a_weight_is_not_copied_where_only_the_state_is_donated(chip, compiler):
-    step = jax.jit(functools.partial(update_and_apply, ADAMW), donate_argnums=1)
-    (params,) = abstract([(256, 256)], "float32", chip)
-    state = jax.eval_shape(ADAMW.init, params)
-    compiled = step.lower(params, state, params).compile()
-    assert kernels(compiled)
-    assert not re.search(r"\[(256,256|65536)\]\S* copy", compiled.as_text())
-    ones = jnp.ones((256, 256))
-    assert_identical(step(ones, ADAMW.init(ones), ones), train(ADAMW, ones, [ones]))

@@ -12,9 +12,9 @@ from optax_ext.formats.bits import round_to
 from optax_ext.formats.floats import widened
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import MASTER, PARAM, UPDATE
-from pallas_kernels.task import Arrays, Body, Scalars, Tile
+from pallas_kernels.task import Arrays, Scalars, Tile
 
-GRAD, NEW_PARAM = "grad", "new_param"
+GRAD = "grad"
 GRAD_NORM, UPDATE_NORM = "grad_norm", "update_norm"
 """Scalars among the results of a leaf, where its metrics are wanted."""
 
@@ -78,14 +78,3 @@ class Change:
             self.body.formats.weight.as_stored(x[PARAM], x.get(MASTER)) for x in (operands, results)
         )
         return {UPDATE_NORM: squared_change(old, new)}
-
-
-@dataclasses.dataclass(frozen=True)
-class Sparing:
-    """A body that leaves the old parameter as it is, and writes `NEW_PARAM` in its place."""
-
-    body: Body
-
-    def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
-        results = self.body(operands, scalars, tile)
-        return {NEW_PARAM if name == PARAM else name: x for name, x in results.items()}

@@ -6,28 +6,16 @@ from typing import NoReturn
 import jax
 import numpy as np
 
-from optax_ext._frontend.trees import PyTree, Tree, is_array
+from optax_ext._driver.fields import CALL_INIT
+from optax_ext._frontend.trees import PyTree, is_array
 from optax_ext.formats.storage import Formats, Storage
 from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import State
 from pallas_kernels.task import Arrays
 
-_CALL_INIT = "Call init on these parameters."
-
 
 def tag_names(tags: Mapping[str, str]) -> list[str]:
     return sorted(f"{option}_is_{value}" for option, value in tags.items())
-
-
-def by_leaf(tree: Tree, fields: Mapping[str, PyTree]) -> list[Arrays]:
-    """For each leaf, what these parameter-shaped fields of a state hold for it."""
-    entries: list[Arrays] = [{} for _ in tree.leaves]
-    for name, field in fields.items():
-        leaves = tree.leaves_of(field, f"The state's {name}", _CALL_INIT)
-        for entry, leaf in zip(entries, leaves, strict=True):
-            if leaf is not None:
-                entry[name] = leaf
-    return entries
 
 
 def misfit(option: str, finding: str) -> NoReturn:
@@ -59,7 +47,7 @@ def check_meaning(state: State, storage: Storage, tags: Mapping[str, str]) -> No
 def check_leaf(formats: Formats, shape: tuple[int, ...], stored: Arrays, path: str) -> None:
     layout = formats.layout(shape)
     if formats.slots and not stored:
-        raise ValueError(f"The state has nothing for {path}. {_CALL_INIT}")
+        raise ValueError(f"The state has nothing for {path}. {CALL_INIT}")
     for name in sorted(layout.keys() | stored.keys()):
         found = jax.typeof(stored[name]).dtype if is_array(stored.get(name)) else None
         wanted_shape, dtype = layout.get(name, (None, None))
@@ -75,5 +63,5 @@ def check_leaf(formats: Formats, shape: tuple[int, ...], stored: Arrays, path: s
         if np.shape(stored[name]) != wanted_shape:
             raise ValueError(
                 f"The state's {name} of {path} has shape {np.shape(stored[name])}, not "
-                f"{wanted_shape}. {_CALL_INIT}"
+                f"{wanted_shape}. {CALL_INIT}"
             )

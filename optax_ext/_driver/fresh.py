@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._driver.fit import tag_names
-from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_variable
+from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext.formats.storage import Formats, is_scale
 from optax_ext.formats.weight import MASTER
 from pallas_kernels.backends.xla.whole import block_max
@@ -70,22 +70,3 @@ def zero(dtype: str = "int32") -> jax.Array:
 
 def fresh_tags(tags: Mapping[str, str]) -> Arrays | None:
     return {tag: jnp.ones((), jnp.int8) for tag in tag_names(tags)} or None
-
-
-def with_fitting_axes(field: PyTree) -> PyTree:
-    """NNX shards state by its parameter's axis names, which arrays of other shapes must shed."""
-
-    def fit(variable: PyTree) -> None:
-        metadata, array = variable.get_metadata(), variable.get_value()
-        mesh = metadata.get("mesh") or jax.sharding.get_abstract_mesh()
-        for key in ("out_sharding", "optimizer_sharding"):
-            if array is not None and isinstance(names := metadata.get(key), tuple | jax.P):
-                fitting = (
-                    name if name in mesh.shape and size % mesh.shape[name] == 0 else None
-                    for name, size in zip(names[array.ndim - 1 :], array.shape[-1:], strict=False)
-                )
-                variable.set_metadata(key, (*names[: max(array.ndim - 1, 0)], *fitting))
-
-    for node in filter(is_variable, jax.tree.leaves(field, is_leaf=is_variable)):
-        fit(node)
-    return field

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_ext._driver.body import GRAD, NEW_PARAM, UPDATE_NORM, LeafBody, Sparing
+from optax_ext._driver.body import GRAD, UPDATE_NORM, LeafBody
 from optax_ext._driver.plan import Plan
 from optax_ext._driver.scalars import INDEX, StepScalars
 from optax_ext._frontend.row_grad import RowGrad, merged
@@ -40,8 +40,6 @@ class Job:
     """Arrays of the leaf's rank, which the body gets among its scalars."""
     in_one_layer: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether only the step's `layer` is worked on. The gradient then holds that layer alone."""
-    spares_param: bool = dataclasses.field(default=False, metadata=STATIC)
-    """Whether the new weight goes into an array of its own."""
     sum_axes: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
     """The mesh axes over which a sum of its results has to be completed."""
     state_bytes: int = dataclasses.field(default=0, metadata=STATIC)
@@ -118,7 +116,7 @@ class Job:
         return Task(
             elements=elements if grad is None else elements | {GRAD: grad},
             blocks={name: x for name, x in arrays.items() if is_scale(name)},
-            body=Sparing(self.body) if self.spares_param else self.body,
+            body=self.body,
             strides=self.runs_on.strides(self.local_shape) if self.noisy else None,
             number=number,
             fusible=self.fusible or self._gives_only_update,
@@ -151,7 +149,6 @@ class Job:
         self, results: Arrays, ids: jax.Array | None, step: StepScalars, target: Target
     ) -> Arrays:
         """The shard's new arrays, from its task's results."""
-        results = {PARAM if name == NEW_PARAM else name: x for name, x in results.items()}
         tables = dict(self.arrays)
         if self._gives_only_update and self.plan.update_dtype == jnp.float16 != self.plan.dtype:
             warnings.warn(

@@ -18,7 +18,6 @@ from optax_ext._driver.body import UPDATE_NORM, Change
 from optax_ext._driver.job import Job
 from optax_ext._driver.scalars import StepScalars, scalar_dtype
 from optax_ext.formats.bits import scramble
-from optax_ext.formats.weight import PARAM
 from pallas_kernels import dispatch, primitive, sharding
 from pallas_kernels.backends import xla
 from pallas_kernels.backends.xla.ordering import true_after
@@ -64,7 +63,7 @@ class Updating:
         if step.layer is not None:
             step = step._replace(layer=xla.after(target, step.layer, self.after))
         results: dict[int, Arrays] = {}
-        for group in _by_mesh(self._sparing_undonated(target)):
+        for group in _by_mesh(self.jobs):
             placement = group[min(group)].runs_on
             local = target.on_shards(placement.needs_shard_map)
             results |= sharding.on_shards(
@@ -75,18 +74,6 @@ class Updating:
                 out_specs={number: job.specs_of(job.results) for number, job in group.items()},
             )
         return [job.split_like_operands(results[number]) for number, job in enumerate(self.jobs)]
-
-    def _sparing_undonated(self, target: Target) -> list[Job]:
-        """Some trainers donate the state alone. XLA would copy a weight that is overwritten."""
-        sizes = [
-            (k, x.size) for job in self.jobs for k, x in job.arrays.items() if k in job.results
-        ]
-        if target.device is None or self.step.enabled is not None or self.step.layer is not None:
-            return self.jobs
-        state = sum(size for name, size in sizes if name != PARAM)
-        if not 0 < state <= target.owned_elements < sum(size for _, size in sizes):
-            return self.jobs
-        return [dataclasses.replace(job, spares_param=not job.broadcasts) for job in self.jobs]
 
     def _for_each_job(self) -> StepScalars:
         """The scalars, with each job's own factor on its gradient and its own key for noise."""

@@ -35,6 +35,8 @@ def dtype_name(name: str, value: object, *allowed: str) -> str | None:
 
 def scalar(name: str, value: object) -> Number:
     """A real scalar: a Python number if the host holds it, else the array."""
+    if jax.export.is_symbolic_dim(value):
+        return jnp.asarray(value)
     if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number, not {value!r}.")
     if np.ndim(value):

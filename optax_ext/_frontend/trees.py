@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
+from optax_ext._frontend.boxes import unwrapped
 from optax_ext._frontend.optax_internals import as_given
 from optax_ext._frontend.row_grad import RowGrad
 
@@ -28,15 +29,6 @@ def _is_leaf(x: PyTree) -> bool:
 
 def _is_absent(x: PyTree) -> bool:
     return x is None or isinstance(x, optax.MaskedNode)
-
-
-def is_variable(x: PyTree) -> bool:
-    """Whether this is one of Flax NNX's wrappers around an array."""
-    return hasattr(x, "get_metadata") and hasattr(x, "get_value")
-
-
-def unwrapped(tree: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: x.get_value() if is_variable(x) else x, tree, is_leaf=is_variable)
 
 
 def is_array(x: Leaf) -> bool:

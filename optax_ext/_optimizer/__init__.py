@@ -9,7 +9,6 @@ import optax
 
 from optax_ext._driver.driver import Driver
 from optax_ext._driver.fit import check_leaf
-from optax_ext._driver.fresh import fresh_tags
 from optax_ext._driver.job import Job
 from optax_ext._driver.plan import Plan, needs_params, plan_leaves
 from optax_ext._driver.scalars import scalar_dtype
@@ -21,7 +20,7 @@ from optax_ext._frontend.trees import PyTree, Tree
 from optax_ext._optimizer.advance import Counters, advance
 from optax_ext._optimizer.descent import Descent, Rates
 from optax_ext._optimizer.maths import LR_SCALE, RuleMaths
-from optax_ext._optimizer.state import Fields, LeafState, Unpacked, check_kind, fresh, pack, unpack
+from optax_ext._optimizer.state import LeafState, Unpacked, check_kind, fresh, outline, pack, unpack
 from optax_ext._step.parts import has_master_field, has_scales_field
 from optax_ext.formats.floats import is_half
 from optax_ext.formats.storage import Storage
@@ -53,12 +52,12 @@ class Optimizer(Transformation):
         storages = self.settings.storages(tree, params)
         state = fresh(self.options, tree, storages)
         stored = [leaf.stored for leaf in state.leaves]
-        fields = Fields(
-            tags=fresh_tags(self.options.tags),
+        like = outline(
+            self.options,
             has_master=has_master_field(self, self.options.storage, params, stored),
             has_scales=has_scales_field(self, self.options.storage, params, storages),
         )
-        return pack(self.options, tree, state, fields)
+        return pack(self.options, tree, state, like)
 
     def drive(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Driven:
         options = self.options
@@ -97,7 +96,7 @@ class Optimizer(Transformation):
             lazy=tree.paths if options.lazy else (),
         )
         new = Unpacked(counters.shared, counters.skipped, states)
-        return Driven(updates, pack(options, tree, new, Fields.of(state)), verdict.overflowed)
+        return Driven(updates, pack(options, tree, new, like=state), verdict.overflowed)
 
     def _job(
         self, driver: Driver, plan: Plan, stored: Arrays, storage: Storage, rates: Rates | None

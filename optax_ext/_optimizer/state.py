@@ -1,16 +1,17 @@
 """A leaf-by-leaf view of a rule's state, and the check that it was made with these options."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 
-from optax_ext._driver.fit import by_leaf, check_meaning, check_type, misfit
-from optax_ext._driver.fresh import as_array, fresh_leaf, with_fitting_axes, zero
+from optax_ext._driver.fields import by_leaf, fresh_field, refilled
+from optax_ext._driver.fit import check_meaning, check_type, misfit
+from optax_ext._driver.fresh import as_array, fresh_leaf, fresh_tags, zero
 from optax_ext._driver.plan import is_trainable
 from optax_ext._driver.scalars import scalar_dtype
 from optax_ext._frontend.options import BY_LEAF, Options
-from optax_ext._frontend.trees import PyTree, Tree
+from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext.formats.storage import Storage, scale_name
 from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import State
@@ -37,18 +38,6 @@ class Unpacked(NamedTuple):
     leaves: list[LeafState]
 
 
-class Fields(NamedTuple):
-    """What a state has beside its leaves' arrays."""
-
-    tags: PyTree
-    has_master: bool
-    has_scales: bool
-
-    @classmethod
-    def of(cls, state: State) -> "Fields":
-        return cls(state.tags, state.master is not None, state.scales is not None)
-
-
 def fresh(options: Options, tree: Tree, storages: Sequence[Storage]) -> Unpacked:
     params = {i: as_array(x) for i, x in enumerate(tree.leaves) if is_trainable(x)}
     dtype = scalar_dtype(param.dtype for param in params.values())
@@ -65,26 +54,43 @@ def fresh(options: Options, tree: Tree, storages: Sequence[Storage]) -> Unpacked
     return Unpacked(Clock(zero(), {}) if options.per_leaf_count else clock(), zero(), leaves)
 
 
-def pack(options: Options, tree: Tree, state: Unpacked, like: Fields) -> State:
-    def stored(name: str) -> PyTree:
-        return tree.build(leaf.stored.get(name) for leaf in state.leaves)
+def pack(options: Options, tree: Tree, state: Unpacked, like: State) -> State:
+    """The state in the fields and boxes of `like`, in which `...` asks for a fresh field."""
 
-    def of_clocks(read: Callable[[Clock], jax.Array]) -> PyTree:
-        return with_fitting_axes(tree.build(x.clock and read(x.clock) for x in state.leaves))
+    def field(old: PyTree, entries: Iterable[Leaf]) -> PyTree:
+        return fresh_field(tree, entries) if old is ... else refilled(old, tree, entries)
 
-    rule = options.rule
+    def stored(old: PyTree, name: str) -> PyTree:
+        return field(old, (leaf.stored.get(name) for leaf in state.leaves))
+
+    slots = [slot.name for slot in options.rule.slots]
+    fields = {name: stored(getattr(like, name), name) for name in (*slots, MASTER)}
+    if like.scales is not None:
+        fields["scales"] = {slot: stored(like.scales[slot], scale_name(slot)) for slot in slots}
     tallies = state.clock.tallies
-    slots = [slot.name for slot in rule.slots]
-    fields = dict.fromkeys(rule.state_type._fields) | {slot: stored(slot) for slot in slots}
-    fields |= {"count": state.clock.count, "skipped": state.skipped, "tags": like.tags}
-    if like.has_master:
-        fields[MASTER] = stored(MASTER)
-    if like.has_scales:
-        fields["scales"] = {slot: with_fitting_axes(stored(scale_name(slot))) for slot in slots}
     if options.per_leaf_count:
-        fields["leaf_count"] = of_clocks(lambda clock: clock.count)
-        tallies = {k: of_clocks(lambda clock, k=k: clock.tallies[k]) for k in rule.tally_names}  # type: ignore[misc]
-    return rule.state_type(**fields | {"tallies": tallies or None})
+        clocks = [leaf.clock for leaf in state.leaves]
+        fields["leaf_count"] = field(like.leaf_count, (x and x.count for x in clocks))
+        tallies = {
+            name: field(like.tallies[name], (x and x.tallies[name] for x in clocks))
+            for name in options.rule.tally_names
+        }
+    fields |= {"count": state.clock.count, "skipped": state.skipped, "tallies": tallies or None}
+    return like._replace(**fields)
+
+
+def outline(options: Options, *, has_master: bool, has_scales: bool) -> State:
+    """What `pack` takes to make a fresh state."""
+    rule = options.rule
+    slots = dict.fromkeys((slot.name for slot in rule.slots), ...)
+    return rule.state_type(**dict.fromkeys(rule.state_type._fields))._replace(
+        **slots,
+        master=... if has_master else None,
+        scales=slots if has_scales else None,
+        leaf_count=... if options.per_leaf_count else None,
+        tallies=dict.fromkeys(rule.tally_names, ...),
+        tags=fresh_tags(options.tags),
+    )
 
 
 def unpack(options: Options, tree: Tree, state: State) -> Unpacked:

@@ -9,6 +9,8 @@ import numpy as np
 import optax
 from jax.typing import ArrayLike
 
+from optax_ext._driver.fields import by_name
+from optax_ext._frontend.boxes import is_filler, unwrapped
 from optax_ext._frontend.trees import (
     Leaf,
     Name,
@@ -17,7 +19,6 @@ from optax_ext._frontend.trees import (
     float_leaves,
     is_array,
     is_inexact,
-    unwrapped,
 )
 from optax_ext._step.parts import find, is_own, is_rule_state, replace
 from optax_ext.formats.floats import is_half
@@ -52,8 +53,7 @@ class FreshEntries:
 
 def stored_masters(state: PyTree) -> dict[Name, jax.Array]:
     """If several transformations keep a leaf's master, the last one's counts."""
-    trees = (Tree.of(own.master) for own in find(is_own, state))
-    return {k: x for tree in trees for k, x in tree.by_name.items() if x is not None}
+    return {k: x for own in find(is_own, state) for k, x in by_name(own.master).items()}
 
 
 def check_one_keeper(state: PyTree) -> None:
@@ -85,7 +85,7 @@ def with_masters(state: PyTree, params: PyTree, exact: Mapping[Name, ArrayLike])
     weights = float_leaves(params)
 
     def master(name: Name, old: jax.Array | None) -> jax.Array | None:
-        if old is None or name not in exact:
+        if old is None or is_filler(old) or name not in exact:
             return old
         param = in_device_memory(jnp.asarray(weights[name]))
         format = WeightFormat.of(param.dtype, old.dtype)
@@ -105,7 +105,7 @@ def _arrays(params: Tree) -> PyTree:
 
 def _check_belongs(tx: optax.GradientTransformation, state: PyTree, params: Tree) -> None:
     def outline(state: PyTree) -> dict[Name, str]:
-        arrays = Tree.of(state).by_name.items()
+        arrays = by_name(state).items()
         shapes = {name: f"of shape {np.shape(x)}" for name, x in arrays if is_array(x)}
         masters = stored_masters(state).items()
         return shapes | {Name(("master", *k)): f"a {x.dtype}{list(x.shape)}" for k, x in masters}

@@ -38,14 +38,19 @@ def replace(kind: Kind, function: Callable[[State], State], state: PyTree) -> Py
     return jax.tree.map(lambda x: function(x) if kind(x) else x, state, is_leaf=kind)
 
 
+def _identity(state: State) -> tuple[int, ...]:
+    """A wrapper may rebuild a state's containers, but hands on its arrays."""
+    return tuple(map(id, jax.tree.leaves(state)))
+
+
 def initialise(
     kind: Kind, init: optax.TransformInitFn, params: PyTree
 ) -> tuple[PyTree, list[Part | None]]:
-    """A fresh state, and the part behind each state of this kind, unless a wrapper rebuilt it."""
+    """A fresh state, and the part behind each state of this kind, unless a wrapper altered it."""
     with listening(Listener()) as listener:
         state = init(params)
-    by_state = {id(part.state): part for part in listener.parts}
-    return state, [by_state.get(id(own)) for own in find(kind, state)]
+    by_state = {_identity(part.state): part for part in listener.parts}
+    return state, [by_state.get(_identity(own)) for own in find(kind, state)]
 
 
 def mapped_states(owner: object, params: PyTree) -> list[State] | None:

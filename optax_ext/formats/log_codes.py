@@ -7,7 +7,8 @@ so only zero becomes zero. The grid does not move with the scale, so storing a v
 it as it is.
 
 The signed form spends one bit on the sign, and so has one mantissa bit fewer. It needs no knowledge
-of what the slot means.
+of what the slot means. A block with a negative value is no second moment, so its smallest values
+round to zero or to the bottom of the window, without bias.
 """
 
 import dataclasses
@@ -21,7 +22,6 @@ from optax_ext.formats.bits import (
     INFINITY,
     MAGNITUDE,
     MANTISSA,
-    NAN,
     Noise,
     dither,
     from_bits,
@@ -31,8 +31,8 @@ from optax_ext.formats.bits import (
 from pallas_kernels.task import Tile
 
 _NEGLIGIBLE = 0.25
-_EIGHT_OCTAVES = 19  # The bits that a signed code drops in a window of that width.
-_SLACK = 3 << MANTISSA
+_SIXTEEN_OCTAVES = 20  # The bits that a signed code drops in a window of that width.
+_SLACK = 1 << MANTISSA
 
 
 def _smallest_positive(bits: jax.Array, tile: Tile) -> jax.Array:
@@ -50,7 +50,7 @@ class LogCodes:
 
     @property
     def _top_code(self) -> int:
-        """Code 0 is zero, and the code above this one is infinity or NaN."""
+        """Code 0 is zero, and the code above this one is infinity, which NaN becomes too."""
         return 126 if self.signed else 254
 
     @property
@@ -63,7 +63,9 @@ class LogCodes:
         dropped = (scale & 7) + self._dropped_bits[0]
         return ((scale >> 3) << self._dropped_bits[-1]) - (self._top_code << dropped), dropped
 
-    def _scale(self, x: jax.Array, bits: jax.Array, tile: Tile, floor: MaybeArray) -> jax.Array:
+    def _scale(
+        self, bits: jax.Array, tile: Tile, floor: MaybeArray, is_mixed: MaybeArray
+    ) -> jax.Array:
         """The finest window that spans each block."""
         *finer, coarsest = self._dropped_bits
         ceiling = (largest_finite(bits, tile) >> coarsest) + 1
@@ -73,10 +75,9 @@ class LogCodes:
         span = (ceiling << coarsest) - lowest
         scale = ceiling << 3
         for places in finer:
-            if self.signed and places == _EIGHT_OCTAVES:
-                # Where signs differ, the smallest value is small by chance, and may round up.
-                has_negative = tile.block_max(lax.shift_right_logical(to_bits(x), jnp.int32(31)))
-                span -= has_negative * _SLACK
+            if is_mixed is not None and places == _SIXTEEN_OCTAVES:
+                # For a second moment, doubling one value at worst beats a coarser grid for all.
+                span -= (1 - is_mixed) * _SLACK
             scale = jnp.where(span > (self._top_code - 1) << places, scale + 1, scale)
         return scale
 
@@ -88,12 +89,15 @@ class LogCodes:
         origin, dropped = self._window(scale.astype(jnp.int32))
         bits = tile.spread(origin) + code * tile.spread(1 << dropped)
         bits = jnp.where(code == 0, jnp.int32(0), bits)
-        bits = jnp.where(code <= self._top_code, bits, jnp.int32(NAN if self.signed else INFINITY))
+        bits = jnp.where(code <= self._top_code, bits, jnp.int32(INFINITY))
         return from_bits(bits | (stored.astype(jnp.int32) & ~MAGNITUDE) if self.signed else bits)
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
-        scale = self._scale(x, bits, tile, bound)
+        is_mixed = None
+        if self.signed:
+            is_mixed = tile.block_max(lax.shift_right_logical(to_bits(x), jnp.int32(31)))
+        scale = self._scale(bits, tile, bound, is_mixed)
         origin, dropped = map(tile.spread, self._window(scale))
         spacing = 1 << dropped
         lowest = origin + spacing
@@ -101,9 +105,11 @@ class LogCodes:
         value = jnp.maximum((bits + (spacing - 1) - dither(noise, dropped)) & -spacing, lowest)
         code = jnp.minimum(lax.shift_right_logical(value - origin, dropped), self._top_code + 1)
         is_zero = bits == 0
-        if bound is not None:  # Zero is harmless then, so round between it and the lowest code.
+        if bound is not None or is_mixed is not None:
+            # Zero is harmless then, so round between it and the lowest code.
+            gap = lowest if is_mixed is None else lowest * tile.spread(is_mixed)
             share = jnp.asarray(dither(noise, 16), jnp.float32) * 2.0**-16
-            is_zero |= x <= from_bits(jnp.maximum(lowest, 0)) * share
+            is_zero |= from_bits(bits) <= from_bits(jnp.maximum(gap, 0)) * share
         code = jnp.where(is_zero, jnp.int32(0), code)
         scale = scale.astype(self.scale_dtype)
         if self.signed:

@@ -9,9 +9,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_variable, unwrapped
+from optax_ext._frontend.boxes import is_box, unwrapped
+from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext._step.parts import find, is_own, is_scaler, is_weighted, is_window
 from optax_ext.interop._history import Run, check_shape
+from optax_ext.interop._reshaping import grown
 from optax_ext.wrappers.fuse import FuseState
 from pallas_kernels.places import placed_like
 
@@ -93,7 +95,7 @@ def map_entries(
             label = label._replace(kind=(type(node), *Tree.of(node[-1]).names))
         return function(label._replace(kind=(type(node),)) if is_clock(node) else label, node)
 
-    return jax.tree.map_with_path(visit, state, is_leaf=lambda x: is_whole(x) or is_variable(x))
+    return jax.tree.map_with_path(visit, state, is_leaf=lambda x: is_whole(x) or is_box(x))
 
 
 def entries(state: PyTree, per_leaf: Container[Field] = ()) -> Entries:
@@ -149,16 +151,19 @@ def carry_over(
     # fuse keeps the moments of 16-bit weights wider than plain Optax does.
     casts = bool(find(lambda node: isinstance(node, FuseState), (source, target)))
 
-    def copied(label: Label, x: Leaf, like: Leaf) -> jax.Array:
-        check_shape(f"The entry {label}", jnp.shape(x), jnp.shape(like), _BUILD_ALIKE)
+    def copied(label: Label, where: str, x: Leaf, like: Leaf) -> jax.Array:
+        x = x if same_leaves else grown(x, like)
+        check_shape(f"The entry {where}", jnp.shape(x), jnp.shape(like), _BUILD_ALIKE)
         dtype = jax.typeof(like).dtype if casts or label.is_of_wrapper else None
         return placed_like(jnp.array(x, dtype), like)
 
     def take(label: Label, node: PyTree) -> PyTree:
         if offered[label] and not is_own(node):
-            old, (new, structure) = jax.tree.leaves(offered[label].pop(0)), jax.tree.flatten(node)
-            return jax.tree.unflatten(
-                structure, [copied(label, *x) for x in zip(old, new, strict=True)]
+            old = jax.tree.leaves_with_path(offered[label].pop(0))
+            new, structure = jax.tree.flatten(node)
+            return structure.unflatten(
+                copied(label, f"{label}{jax.tree_util.keystr(path)}", x, like)
+                for (path, x), like in zip(old, new, strict=True)
             )
         if not (source is None or _is_optional(label, node) or label.field in common):
             raise ValueError(

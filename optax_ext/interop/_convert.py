@@ -2,16 +2,34 @@
 
 import dataclasses
 
+import jax
+import jax.numpy as jnp
 import optax
 
-from optax_ext._frontend.trees import PyTree, float_leaves
-from optax_ext._step.masters import read_masters, with_masters
+from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, float_leaves
+from optax_ext._step.masters import read_masters, stored_masters, with_masters
 from optax_ext.interop._chains import carry_over, entries, is_optax, warn_of_lost
 from optax_ext.interop._history import History, Run, check_same_entries
 from optax_ext.interop._optax import check_not_adamax, read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
+from optax_ext.interop._reshaping import cropped, grown, placed_as_before, where_the_state_is
 from optax_ext.wrappers.fuse.state import with_codes_like, without_codes
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.places import in_device_memory, placed_like
+
+
+def _with_fresh_rows(history: History, param: Leaf) -> History:
+    zeros = jnp.zeros_like(in_device_memory(param))
+    moments = {slot: grown(x, zeros) for slot, x in history.moments.items()}
+    return dataclasses.replace(history, moments=moments)
+
+
+def _masters(state: PyTree, params: PyTree) -> dict[Name, jax.Array]:
+    """The exact weights. Where a leaf has grown, the new part has only its own digits."""
+    tree, shapes = Tree.of(params), {k: x.shape for k, x in stored_masters(state).items()}
+    as_before = tree.build(
+        cropped(x, shapes[k]) if k in shapes else x for k, x in tree.by_name.items()
+    )
+    return {k: grown(x, tree.by_name[k]) for k, x in read_masters(state, as_before).items()}
 
 
 def _continued(
@@ -40,10 +58,12 @@ def _continued(
         check_same_entries("The run", run, wanted, "Pass the parameters that it trained.")
     warn_of_lost(run.keys() - wanted)
     run = {name: run[name] for name in wanted if name in run}
+    if not same_leaves:
+        run = {name: _with_fresh_rows(x, weights[name]) for name, x in run.items()}
     target = write_optax(without_codes(fresh.filled(run)), run, params, shared)
     target = carry_over(state, target, run, params, same_leaves=same_leaves)
-    target = with_masters(target, params, read_masters(state, params))
-    return with_codes_like(target, fresh.state)
+    target = with_masters(target, params, _masters(state, params))
+    return jax.tree.map(placed_like, with_codes_like(target, fresh.state), fresh.state)
 
 
 def _with_maximum(history: History, slots: list[str], *, like_optax: bool) -> History:
@@ -66,8 +86,9 @@ def convert(
     """Turns a state of `old_tx` into one of `new_tx`, which has other options or leaves.
 
     Narrower storage is rounded to nearest. A new AMSGrad maximum starts at `nu`. A leaf that only
-    `new_tx` trains starts fresh, and a warning names those whose state is dropped. Either side may
-    be wrapped in `accumulate` or `fuse`, or be plain Optax.
+    `new_tx` trains starts fresh, and a warning names those whose state is dropped. In a leaf that
+    has grown, the new rows or columns start fresh. Each array stays on its devices and in its
+    memory. Either side may be wrapped in `accumulate` or `fuse`, or be plain Optax.
 
     Args:
         state: The state of `old_tx`.
@@ -75,12 +96,12 @@ def convert(
         new_tx: The transformation to continue with.
         params: The parameters of `new_tx`, as they are at this point of the run.
     """
-    fresh = Fresh(new_tx, params, needs_own=False)
+    fresh = Fresh(new_tx, where_the_state_is(params, state), needs_own=False)
     run = read(state, old_tx, params, needs_own=False)
     for name in run.keys() & fresh.optimizers.keys():
         like_optax = fresh.optimizers[name].options.rule.couples_complex_parts
         run[name] = _with_maximum(run[name], fresh.slots(name), like_optax=like_optax)
-    return _continued(state, run, fresh, params, same_leaves=False)
+    return placed_as_before(_continued(state, run, fresh, params, same_leaves=False), state)
 
 
 def from_optax(state: PyTree, tx: optax.GradientTransformation, params: PyTree) -> PyTree:
@@ -92,7 +113,8 @@ def from_optax(state: PyTree, tx: optax.GradientTransformation, params: PyTree) 
         raise ValueError(
             "The Optax state holds no Adam, AMSGrad or Adadelta state. Pass one that does."
         )
-    return _continued(state, {}, Fresh(tx, params, needs_own=False), params, is_foreign=True)
+    fresh = Fresh(tx, where_the_state_is(params, state), needs_own=False)
+    return _continued(state, {}, fresh, params, is_foreign=True)
 
 
 def to_optax(
@@ -106,4 +128,5 @@ def to_optax(
     Optax has no master weights, and keeps the moments in the parameters' dtype.
     """
     run = read(state, tx, params, needs_own=False)
-    return _continued(state, run, Fresh(optax_tx, params, needs_own=False), params)
+    fresh = Fresh(optax_tx, where_the_state_is(params, state), needs_own=False)
+    return _continued(state, run, fresh, params)

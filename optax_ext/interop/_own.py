@@ -7,13 +7,15 @@ import optax
 from optax_ext._driver import recode
 from optax_ext._driver.fit import check_leaf
 from optax_ext._driver.listener import Part
-from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves, unwrapped
+from optax_ext._frontend.boxes import unwrapped
+from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves
 from optax_ext._optimizer import Optimizer
-from optax_ext._optimizer.state import Clock, Fields, LeafState, Unpacked, check_kind, pack, unpack
+from optax_ext._optimizer.state import Clock, LeafState, Unpacked, check_kind, pack, unpack
 from optax_ext._step.parts import find, initialise, is_rule_state, replace
 from optax_ext.formats.storage import Storage
 from optax_ext.formats.weight import MASTER
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
+from optax_ext.interop._reshaping import has_grown
 from optax_ext.rules.base import State
 from pallas_kernels.places import in_device_memory, placed_like
 
@@ -44,8 +46,8 @@ class Fresh:
 
     def filled(self, run: Run) -> PyTree:
         """The state whose own parts continue `run`."""
-        states = {id(part.state): _write(part.owner, part, run) for part in self.parts}
-        return replace(is_rule_state, lambda own: states.get(id(own), own), self.state)
+        states = (_write(part.owner, part, run) for part in self.parts)
+        return replace(is_rule_state, lambda _: next(states), self.state)
 
 
 def _storages(part: Part) -> dict[Name, Storage]:
@@ -83,7 +85,7 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
     latest = max(mine.values(), key=lambda history: (history.steps, history.updates))
     leaves = list(map(leaf, tree.names, tree.leaves, new.leaves))
     new = Unpacked(clock(latest, latest.steps, new.clock), jnp.int32(latest.skipped), leaves)
-    state = pack(options, tree, new, Fields.of(part.state))
+    state = pack(options, tree, new, like=part.state)
     return jax.tree.map(placed_like, state, part.state)
 
 
@@ -113,8 +115,10 @@ def read(
                 run[name] = History({}, 0, int(old.clock.count))
                 continue
             param, clock = jax.typeof(weights[name]), clock or old.clock
-            formats = storages[name].formats(options.rule, param.shape, param.dtype, str(name))
-            check_leaf(formats, param.shape, stored, str(name))
+            shape = jnp.shape(stored[options.rule.slots[0].name])
+            shape = shape if has_grown(shape, param.shape) else param.shape
+            formats = storages[name].formats(options.rule, shape, param.dtype, str(name))
+            check_leaf(formats, shape, stored, str(name))
             slots = {slot: x for slot, x in stored.items() if slot != MASTER}
             run[name] = History(
                 moments=recode.decoded(formats, slots),

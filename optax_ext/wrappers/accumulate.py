@@ -11,7 +11,8 @@ from jax.typing import ArrayLike, DTypeLike
 
 from optax_ext._driver.body import GRAD_NORM
 from optax_ext._driver.driver import Driver
-from optax_ext._driver.fit import by_leaf, check_leaf, check_type, misfit
+from optax_ext._driver.fields import by_leaf, fresh_field, refilled
+from optax_ext._driver.fit import check_leaf, check_type, misfit
 from optax_ext._driver.fresh import as_array, fresh_leaf, zero
 from optax_ext._driver.guards import sum_of_squares
 from optax_ext._driver.plan import Leaves, Plan, is_trainable, plan_leaves, values_of
@@ -23,11 +24,10 @@ from optax_ext._frontend.trees import PyTree, Tree, is_inexact
 from optax_ext._step.parts import find, is_weighted, is_window
 from optax_ext._step.recorded import Call
 from optax_ext._step.traced import TracedStep
-from optax_ext.formats.floats import widened
 from optax_ext.wrappers import sums
 from optax_ext.wrappers.gate import Ending, Gate
 from optax_ext.wrappers.sums import TOTAL
-from optax_ext.wrappers.visible import visible_params, warn_of_frozen, with_zeros
+from optax_ext.wrappers.visible import visible_params, warn_of_frozen, wide, with_zeros
 from optax_ext.wrappers.window import AccumulateState, State, WeightedAccumulateState, Window
 from pallas_kernels.task import Arrays
 
@@ -94,7 +94,7 @@ class _Accumulator(Transformation):
         )
         state = AccumulateState(
             inner_state=self.tx.init(visible_params(tree)),
-            total=tree.build(totals),
+            total=fresh_field(tree, totals),
             micro_step=zero(),
             windows=zero(),
             spoiled=zero("bool"),
@@ -111,20 +111,6 @@ class _Accumulator(Transformation):
                 check_leaf(formats, plan.shape, stored[i], tree.paths[i])
         return stored
 
-    def _traced_inner(
-        self, leaves: Leaves, stored: list[Arrays], state: PyTree, extra: Extra
-    ) -> TracedStep:
-        """The wrapped step, whose gradients are sums that have been turned into means."""
-
-        def as_gradients(means: PyTree) -> PyTree:
-            arrays = {i: x for i, x in enumerate(Tree.of(means).leaves) if x is not None}
-            return with_zeros(leaves, {i: x.astype(widened(x.dtype)) for i, x in arrays.items()})
-
-        totals = leaves.tree.build(x.get(TOTAL) for x in stored)
-        params = visible_params(leaves.tree) if leaves.has_params else None
-        call = Call(tx=self.tx, grads=totals, state=state, params=params, extra=extra)
-        return TracedStep(call, prepare=as_gradients)
-
     def drive(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Driven:
         if is_window(state) and is_weighted(state) != self.weighted:
             misfit("weighted", f"it was made with weighted={not self.weighted}")
@@ -134,8 +120,15 @@ class _Accumulator(Transformation):
         leaves = leaves.with_wide_updates() if guards.drops_overflow else leaves
         stored = self._checked_sums(leaves, state)
         window = Window(state, self._length(state.windows), guards, extra)
-        passed = _for_inner(extra, state.inner_state, window)
-        inner = self._traced_inner(leaves, stored, state.inner_state, passed)
+        totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
+        call = Call(
+            tx=self.tx,
+            grads=with_zeros(leaves, totals),
+            state=state.inner_state,
+            params=visible_params(leaves.tree) if leaves.has_params else None,
+            extra=_for_inner(extra, state.inner_state, window),
+        )
+        inner = TracedStep(call, prepare=functools.partial(jax.tree.map, wide))
         driver = Driver(
             self, leaves, state, guards=guards, request=inner.request, usage=inner.usage
         )
@@ -145,15 +138,14 @@ class _Accumulator(Transformation):
 
         jobs = [sums.job(plan, stored[plan.position], self.sum_dtype) for plan in driver.plans]
         scalars = sums.scalars(jobs, window, state, guards.grad_scale)
-        totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
         totals |= sums.add(jobs, scalars, driver.request)
-        total = leaves.tree.build(map(totals.get, range(len(stored))))
 
         gate = Gate(driver, inner)
         untouched = functools.partial(_untouched, driver, totals, inner.lazy)
-        ending = gate.run(window.closes & ~window.spoiled, total, untouched)
+        ending = gate.run(window.closes & ~window.spoiled, with_zeros(leaves, totals), untouched)
         ending = _with_norms_of_means(ending, window, driver)
         updates = driver.updates(ending.results, norm=ending.norm, **gate.facts)
+        total = refilled(state.total, leaves.tree, map(totals.get, range(len(stored))))
         return Driven(updates, window.next_state(total, ending.inner_state), window.overflowed)
 
 

@@ -10,7 +10,14 @@ from optax_ext._driver.driver import Usage
 from optax_ext._driver.fresh import as_array
 from optax_ext._driver.plan import Leaves, is_trainable
 from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_inexact, is_numeric
+from optax_ext.formats.floats import widened
 from pallas_kernels.task import Arrays
+
+
+def wide(x: Leaf) -> Leaf:
+    """A narrow float array as float32, and anything else as it is."""
+    is_narrow = is_inexact(x) and jax.typeof(x).dtype.itemsize < 4
+    return jnp.asarray(x, widened(x.dtype)) if is_narrow else x
 
 
 def visible(param: Leaf) -> Leaf:

@@ -3,7 +3,6 @@
 import concurrent.futures
 import contextlib
 import functools
-import math
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -17,18 +16,17 @@ T = TypeVar("T")
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
 
 
-def _owned_elements(main: Any) -> float:
-    """How many elements a kernel may overwrite, in a program that is given as its MLIR function.
+def _may_overwrite(main: Any) -> bool:
+    """Whether a program, given as its MLIR function, owns buffers that a kernel may overwrite.
 
     It owns its donated arguments, and a loop owns what it carries. XLA protects any other operand
     of an in-place kernel with a copy. So a wrong answer costs copies, and never changes a result.
     """
+    arguments = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
+    if any(mark in argument for argument in arguments for mark in _DONATED):
+        return True
     # JAX attaches a loop to the module only once it is finished, so only the call stack shows it.
-    if any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None)):
-        return math.inf
-    marks = main.attributes["arg_attrs"] if "arg_attrs" in main.attributes else ()  # noqa: SIM401
-    arguments = zip(main.arguments, marks, strict=False)
-    return sum(math.prod(x.type.shape) for x, own in arguments if any(k in own for k in _DONATED))
+    return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
 
 
 @functools.cache
@@ -60,13 +58,11 @@ def target_of(context: Any, *, interpret: bool) -> Target:
         partitioned = any(n > 1 for a, n in axes.mesh.shape.items() if a not in axes.manual_axes)
     else:
         partitioned = axes.num_devices > 1
-    owned = _owned_elements(module.symbol_table["main"])
     return Target(
         platform=platforms[0],
         device=_device(module, platforms[0]),
         partitioned=partitioned,
-        in_place=owned > 0,
-        owned_elements=owned,
+        in_place=_may_overwrite(module.symbol_table["main"]),
         interpret=interpret,
     )
 

@@ -9,6 +9,7 @@ import dataclasses
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from optax_ext._driver.fields import fresh_field
 from optax_ext._driver.fit import check_meaning, check_type
 from optax_ext._driver.fresh import as_array, fresh_leaf, fresh_tags, zero
 from optax_ext._driver.plan import is_trainable
@@ -19,8 +20,8 @@ from optax_ext._frontend.trees import PyTree, Tree
 from optax_ext._step.parts import find, has_master_field, has_scales_field, is_own, mapped_states
 from optax_ext.formats.weight import MASTER
 from optax_ext.wrappers.fuse.call import FusedCall
-from optax_ext.wrappers.fuse.state import CodedFuseState, FuseState, Narrowing, State, wide
-from optax_ext.wrappers.visible import visible
+from optax_ext.wrappers.fuse.state import CodedFuseState, FuseState, Narrowing, State
+from optax_ext.wrappers.visible import visible, wide
 from pallas_kernels.task import Arrays
 
 
@@ -61,7 +62,7 @@ class _Fused(Transformation):
             )
         state: State = FuseState(
             inner_state=inner,
-            master=tree.build(x.get(MASTER) for x in masters) if has_master else None,
+            master=fresh_field(tree, (x.get(MASTER) for x in masters)) if has_master else None,
             steps=zero(),
             skipped=zero(),
             tags=fresh_tags(self._tags),

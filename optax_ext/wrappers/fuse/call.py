@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 
 from optax_ext._driver.driver import Driver, trained_plans
-from optax_ext._driver.fit import by_leaf, check_leaf
+from optax_ext._driver.fields import by_leaf, refilled
+from optax_ext._driver.fit import check_leaf
 from optax_ext._driver.guards import Verdict, guard
 from optax_ext._driver.plan import Leaves, Plan, needs_params, plan_leaves
 from optax_ext._driver.scalars import StepScalars, next_count, step_key
@@ -21,17 +22,17 @@ from optax_ext.formats.floats import is_half, widened
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import MASTER, read_exact
 from optax_ext.wrappers.fuse import leaves as fused_leaves
+from optax_ext.wrappers.fuse.cancellation import check_can_be_narrow
 from optax_ext.wrappers.fuse.leaves import FusedLeaf
 from optax_ext.wrappers.fuse.state import (
     State,
     Stored,
     stored_as,
     stored_entries,
-    wide,
     with_entries,
 )
 from optax_ext.wrappers.fuse.trace import Entry, Trace
-from optax_ext.wrappers.visible import warn_of_frozen
+from optax_ext.wrappers.visible import warn_of_frozen, wide
 from pallas_kernels.graph import Node
 from pallas_kernels.places import split_like
 from pallas_kernels.task import Arrays
@@ -189,6 +190,7 @@ class FusedCall:
 
         count = next_count(state.steps, seeds_noise=True)
         entries = trace.entries(stored_entries(state))
+        check_can_be_narrow(trace, entries)
         verdict = self._guard(driver)
         step = verdict.step._replace(noise_key=step_key(self.settings.seed, count))
         leaves = self._cut(plans, entries, may_skip=step.enabled is not None)
@@ -201,7 +203,7 @@ class FusedCall:
         }
         masters: list[Arrays] = [results.get(i, old) for i, old in enumerate(self.masters)]
         new = self._with_inner_state(entries, written, step)._replace(
-            master=None if state.master is None else tree.build(x.get(MASTER) for x in masters),
+            master=refilled(state.master, tree, (x.get(MASTER) for x in masters)),
             steps=step.unless_skipped(count, state.steps),
             skipped=verdict.counted(state.skipped),
         )

@@ -11,17 +11,18 @@ import numpy as np
 import optax
 
 from optax_ext._driver import recode
+from optax_ext._driver.fields import by_name, fresh_field
 from optax_ext._driver.fit import misfit
-from optax_ext._driver.fresh import with_fitting_axes
-from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, is_inexact
+from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree
 from optax_ext._step.masters import FreshEntries
 from optax_ext._step.parts import replace
 from optax_ext.formats.base import SlotFormat
-from optax_ext.formats.floats import Floats, widened
+from optax_ext.formats.floats import Floats
 from optax_ext.formats.log_codes import LogCodes
 from optax_ext.formats.storage import Formats, Storage, scale_name
 from optax_ext.formats.weight import WeightFormat
 from optax_ext.rules.base import Slot
+from optax_ext.wrappers.visible import wide
 
 
 class FuseState(NamedTuple):
@@ -77,12 +78,6 @@ class Stored(NamedTuple):
         return recode.decoded(_CODED, self.named(_SLOT))[_SLOT]
 
 
-def wide(x: Leaf) -> Leaf:
-    """A narrow float array as float32, and anything else as it is."""
-    is_narrow = is_inexact(x) and jax.typeof(x).dtype.itemsize < 4
-    return jnp.asarray(x, widened(x.dtype)) if is_narrow else x
-
-
 def stored_as(dtype: np.dtype, x: jax.Array) -> Stored:
     """Rounds to nearest."""
     if dtype != _CODES.dtype:
@@ -100,8 +95,7 @@ def stored_entries(state: State) -> dict[Name, Stored]:
     scales = {
         _label(field, name): scale
         for field, tree in getattr(state, "scales", {}).items()
-        for name, scale in Tree.of(tree).by_name.items()
-        if scale is not None
+        for name, scale in by_name(tree).items()
     }
     entries = Tree.of(state.inner_state).by_name.items()
     return {name: Stored(x, scales.get(str(name))) for name, x in entries}
@@ -114,10 +108,10 @@ def with_entries(state: State, inner: PyTree, entries: Mapping[Name, Stored]) ->
     state = state._replace(inner_state=tree.build(arrays))
     if isinstance(state, FuseState):
         return state
-    by_text = {str(name): entry.scale for name, entry in entries.items()}
+    by_text = {str(name): x.scale for name, x in entries.items() if x.scale is not None}
 
     def scales_of(field: str, old: Tree) -> PyTree:
-        return old.build(by_text.get(_label(field, k)) for k in old.names)
+        return old.build(by_text.get(_label(field, k), x) for k, x in old.by_name.items())
 
     return state._replace(scales={k: scales_of(k, Tree.of(x)) for k, x in state.scales.items()})
 
@@ -149,7 +143,8 @@ class Narrowing:
         state = state._replace(scales=dict.fromkeys(fields, empty))
         state = with_entries(state, state.inner_state, entries)
         assert isinstance(state, CodedFuseState)
-        return state._replace(scales=with_fitting_axes(state.scales))
+        scales = {k: fresh_field(self._tree, Tree.of(x).leaves) for k, x in state.scales.items()}
+        return state._replace(scales=scales)
 
     def _field(self, name: Name) -> str:
         position, _ = self._fresh.like_parameter[name]

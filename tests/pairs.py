@@ -1,7 +1,8 @@
 """Crosses a test's options in pairs, rather than all with all.
 
-A fault hardly ever needs three particular options at once. `step` is `update` and `apply_updates`,
-so the two routes only take turns. `--all-combinations` runs every case.
+A fault hardly ever needs three particular options at once. Some options only take turns: the two
+routes, since `step` is `update` and `apply_updates`, and the slow Pallas interpreters, unless the
+test is marked `crosses_interpreters`. `--all-combinations` runs every case.
 """
 
 import collections
@@ -10,8 +11,12 @@ import itertools
 
 def _demands(item):
     """The single options, and the pairs of options, that this case covers."""
+    params = item.callspec.params
+    take_turns = {params.get("route")}
+    if not item.get_closest_marker("crosses_interpreters"):
+        take_turns |= {params.get("backend"), params.get("kernel")} & {"gpu", "tpu"}
     options = list(enumerate(item.callspec._idlist))
-    crossed = [x for x in options if x[1] != item.callspec.params.get("route")]
+    crossed = [x for x in options if x[1] not in take_turns]
     return {*options, *itertools.combinations(crossed, 2)}
 
 

@@ -53,7 +53,7 @@ def test_the_contenders_of_a_case_take_the_same_steps(build):
 @pytest.mark.parametrize("name", ["lookahead", "dpsgd", "prodigy"])
 def test_optimizers_with_unusual_arguments_are_measured_fused_and_plain(name, monkeypatch):
     monkeypatch.setattr(every_optimizer, "ROUNDS", 1)
-    assert every_optimizer.measure(name, [(64, 64)])["peak_memory"] == pytest.approx(1, abs=0.3)
+    assert every_optimizer.measure(name, [(64, 64)])["peak_memory"] == pytest.approx(1, abs=0.01)
 
 
 def test_a_ratio_is_the_contenders_time_over_its_peers(monkeypatch):

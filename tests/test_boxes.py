@@ -15,6 +15,7 @@ from optax_ext import interop
 from tests.helpers import assert_close, assert_same_up_to_ties, train
 from tests.stored_states import tree
 
+pytestmark = pytest.mark.every_version
 STORED = Path(__file__).parent / "data" / "states" / "nnx_5_bytes"
 OPTIMIZERS = {
     "master": optax_ext.adamw(0.01),

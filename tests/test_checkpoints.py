@@ -1,13 +1,16 @@
 """Every format survives a checkpoint, and states that earlier releases stored still open."""
 
+import functools
+
 import jax
+import numpy as np
 import pytest
 from flax import serialization
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ext
-from tests.helpers import assert_identical, assert_same_up_to_ties
+from tests.helpers import assert_identical, assert_same_up_to_ties, wide
 from tests.stored_states import FOLDER, OPTIMIZERS, begin, resume, tree
 
 EACH_FORMAT = pytest.mark.parametrize("name", OPTIMIZERS)
@@ -24,12 +27,33 @@ def on_mesh(devices, spec):
     return jax.device_put(tree(0), {"w": NamedSharding(mesh, spec), "b": NamedSharding(mesh, P())})
 
 
+def opened(tx, data):
+    return serialization.from_bytes({"saved": fresh(tx, tree(0)), "later": tree(0)}, data)
+
+
+@functools.cache
+def continued_on_xla(name, data):
+    tx = OPTIMIZERS[name](backend="xla")
+    return resume(tx, opened(tx, data)["saved"])
+
+
 @EACH_FORMAT
 def test_a_stored_state_opens_and_continues_on_any_backend(name, backend):
     tx = OPTIMIZERS[name](**backend)
-    target = {"saved": fresh(tx, tree(0)), "later": tree(0)}
-    stored = serialization.from_bytes(target, (FOLDER / f"{name}.msgpack").read_bytes())
-    assert_same_up_to_ties(resume(tx, stored["saved"])["params"], stored["later"])
+    data = (FOLDER / f"{name}.msgpack").read_bytes()
+    stored = opened(tx, data)
+    assert_identical(
+        serialization.to_state_dict(stored["saved"]), serialization.msgpack_restore(data)["saved"]
+    )
+    later = resume(tx, stored["saved"])
+    assert_same_up_to_ties(later["state"], continued_on_xla(name, data)["state"])
+    if name == "fused_5_bytes":  # The run that was stored rounded small moments up, with a bias.
+        found, expected, start = (
+            wide(x["w"]) for x in (later["params"], stored["later"], stored["saved"]["params"])
+        )
+        assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected - start)
+    else:
+        assert_same_up_to_ties(later["params"], stored["later"])
 
 
 @EACH_FORMAT

@@ -53,7 +53,7 @@ RULES = {
 # The largest error, as a share of the distance travelled. Lion's is made of a few flipped signs.
 FORMATS = {
     "master": ({}, 0.001),
-    "8 bytes": (EIGHT_BYTES, 0.04),
+    "8 bytes": (EIGHT_BYTES, 0.02),
     "5 bytes": (FIVE_BYTES, 0.1),
     "torch": (TORCH_STORAGE, 0.1),
     "no master": (dict(master_weights=None), 0.1),
@@ -62,13 +62,15 @@ FORMATS = {
 
 @pytest.mark.parametrize("format", FORMATS)
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.crosses_interpreters
 def test_every_rule_in_every_format_follows_float32(rule, format, backend):
     (ours, theirs), (storage, most) = RULES[rule], FORMATS[format]
     start = random_tree({"w": (32, 128)}, "bfloat16", scale=0.1)
     grads = [random_tree({"w": (32, 128)}, "bfloat16", seed) for seed in (1, 2, 3)]
-    params, state = train(ours(0.01, **storage, **backend), start, grads)
+    tx = ours(0.01, **storage, **backend)
+    params, state = train(tx, start, grads)
     expected, _ = train(theirs(0.01), *optax.tree.cast((start, grads), "float32"), "update")
-    exact = wide(params["w"] if format != "master" else state.master["w"])
+    exact = wide(optax_ext.get_masters(tx, state, params)["w"])
     travelled = np.linalg.norm(wide(expected["w"]) - wide(start["w"]))
     assert np.linalg.norm(exact - wide(expected["w"])) < most * travelled
 
@@ -82,6 +84,7 @@ def test_takes_unknown_arguments_and_abstract_parameters(tx):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.every_version
 def test_map_params_reaches_every_parameter_shaped_field(tx, dtype):
     names = {name: name for name in SHAPES}
     state = tx.init(PARAMS(dtype))
@@ -176,6 +179,7 @@ WRAPPERS = {
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.every_version
 def test_works_inside_optax_wrappers(name, route):
     one_pass, wrap = WRAPPERS[name]
     steps, tx = [PARAMS(seed=seed) for seed in range(1, 5)], wrap(optax_ext.adamw)
@@ -247,6 +251,7 @@ def test_vmap_equals_separate_runs(options):
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("options", [{}, dict(amsgrad=True, clip_norm=9.0), FIVE_BYTES], ids=str)
+@pytest.mark.every_version
 def test_a_step_can_be_differentiated_at_a_zero_gradient(dtype, options, route):
     def total(rate, grads, params):
         tx = optax_ext.adam(rate, eps=0.5, **options)
@@ -257,6 +262,7 @@ def test_a_step_can_be_differentiated_at_a_zero_gradient(dtype, options, route):
     assert_close(slopes, (-1 / 1.5, np.array([-0.1 / 0.5, -0.05 / 1.5**2]), np.ones(2)))
 
 
+@pytest.mark.every_version
 def test_export_survives_serialisation_and_symbolic_shapes():
     tx = optax_ext.adamw(0.1, clip_norm=1.0)
     params = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), "float32")
@@ -283,3 +289,22 @@ def test_export_survives_serialisation_and_symbolic_shapes():
 def test_values_from_public_reports(options, params, steps, expected, backend, route):
     new, _ = train(optax_ext.adam(0.1, **options, **backend), jnp.array(params), steps, route)
     assert_close(new, expected)
+
+
+def test_a_symbolic_size_serves_as_a_number():
+    tx, params = optax_ext.accumulate(optax.sgd(1.0), 2, weighted=True), jnp.zeros(1)
+
+    @jax.jit
+    def step(params, state, x):
+        return optax_ext.step(
+            tx, x.mean(0), state, params, batch_weight=x.shape[0], grad_scale=x.size // x.shape[0]
+        )
+
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 1"), "float32")
+    exported, run = (
+        jax.export.export(step)(params, tx.init(params), batch),
+        (params, tx.init(params)),
+    )
+    for x in (np.full((1, 1), 4, "float32"), np.ones((3, 1), "float32")):
+        run = exported.call(*run, x)
+    assert run[0] == -1.75

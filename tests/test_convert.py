@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import optax
 import pytest
 
+import optax_ext
 from optax_ext import accumulate, adam, fuse, get_masters
 from optax_ext.interop import convert, from_optax, to_optax
 from tests.helpers import assert_close, assert_identical, random_tree, repeat, train, types
@@ -14,7 +15,8 @@ HEAD = {"head": ONES["head"]}
 FREEZES = {
     "masked": lambda tx: (
         optax.chain(
-            optax.masked(tx, dict(head=True, body=False)), optax.freeze(dict(head=False, body=True))
+            optax.masked(tx, dict(head=True, body=False)),
+            optax.masked(optax.set_to_zero(), dict(head=False, body=True)),
         ),
         ONES,
     ),
@@ -174,3 +176,45 @@ def test_our_own_rule_inside_fuse_keeps_its_moments():
         (state.master, state.inner_state[0].nu_max), (before.master, before.inner_state[0].nu)
     )
     assert jax.tree.structure(state) == jax.tree.structure(new.init(params))
+
+
+GROWING = {
+    "adamw": optax_ext.adamw(0.01),
+    "5 bytes": optax_ext.adamw(0.01, master_weights="int8", state_dtype="int8"),
+    "fuse": optax_ext.fuse(optax.adamw(0.01), state_dtype="int8"),
+    "lion in a window": optax_ext.accumulate(optax_ext.fuse(optax.lion(0.01)), 2),
+}
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_the_old_rows_of_a_grown_leaf_keep_their_state_and_the_new_start_fresh(name):
+    tx, params = GROWING[name], random_tree({"table": (100, 64)}, "bfloat16")
+    params, state = train(tx, params, [params] * 3)
+    larger = {"table": jnp.concatenate([params["table"], jnp.ones((4, 64), "bfloat16")])}
+    new = convert(state, tx, tx, larger)
+
+    def rows(state, part):
+        return [x[part] for x in jax.tree.leaves(state) if x.ndim]
+
+    assert_identical(rows(new, slice(100)), rows(convert(state, tx, tx, params), slice(100)))
+    masters = optax_ext.get_masters(tx, new, larger)["table"]
+    assert_identical(masters[:100], optax_ext.get_masters(tx, state, params)["table"])
+    assert_identical(
+        rows(new, slice(100, None)),
+        rows(convert(tx.init(larger), tx, tx, larger), slice(100, None)),
+    )
+    with pytest.raises(ValueError, match=r"table.*has shape"):
+        convert(state, tx, tx, {"table": params["table"][:96]})
+
+
+@pytest.mark.parametrize("name", GROWING)
+@pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+def test_a_state_that_is_split_over_replicated_weights_stays_where_it_was(name, kind, on_cpu):
+    mesh = jax.make_mesh(
+        (2,), ("x",), (getattr(jax.sharding.AxisType, kind),), devices=jax.devices("cpu")[:2]
+    )
+    whole, split = (jax.NamedSharding(mesh, spec) for spec in (jax.P(), jax.P("x")))
+    tx, params = GROWING[name], jax.device_put(random_tree({"w": (64, 64)}, "bfloat16"), whole)
+    state = jax.tree.map(lambda x: jax.device_put(x, split if x.ndim else whole), tx.init(params))
+    new = convert(state, tx, GROWING["adamw"] if name == "5 bytes" else tx, params)
+    assert {x.sharding.shard_shape(x.shape)[0] for x in jax.tree.leaves(new) if x.ndim} == {32}

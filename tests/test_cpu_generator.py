@@ -47,6 +47,7 @@ def _nothing_remembered(on_cpu):
 
 
 @pytest.mark.skipif(not shutil.which("cc"), reason="reading the header needs a C compiler")
+@pytest.mark.every_version
 def test_the_structs_match_the_header_that_jaxlib_ships():
     structs = [x for x in vars(ffi).values() if isinstance(x, type) and "FFI" in x.__name__]
     claims = [

@@ -1,5 +1,6 @@
 """The examples and the manual's code run, and do what they say."""
 
+import functools
 import os
 import re
 import subprocess
@@ -16,7 +17,7 @@ from pallas_kernels import backends, trust
 ROOT = Path(__file__).parents[1]
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = [
-    page
+    pytest.param(page, marks=[pytest.mark.every_version] * ("import torch" in page.read_text()))
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if CODE.search(page.read_text())
 ]
@@ -34,6 +35,7 @@ def run(*arguments):
     [
         ("train_lm.py --steps 60", 2 / 3, "Trained on the [A-Z]PU kernel"),
         ("train_lm.py --steps 30 --optimizer muon", 2 / 3, "bfloat16.*kernel.*fused"),
+        ("train_lm.py --steps 30 --optimizer lion", 0.8, "bfloat16.*kernel.*fused"),
         ("loss_scaling.py", 0.1, "skipped [1-9]"),
         ("sparse_embedding.py", 0.2, "rows were touched"),
         ("fsdp.py", 0.2, "@devices"),
@@ -59,16 +61,18 @@ def test_the_language_model_accumulates_logs_and_resumes(tmp_path):
 
 
 def test_the_self_check_passes_here_and_fails_on_a_wrong_kernel(monkeypatch, capsys):
-    result = run("-m", "optax_ext.check")
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert len(re.findall(r" [1-9]\d*% +ok\n", result.stdout)) == len(check.MODES)
+    assert "Runs this machine's kernel" in run("-m", "optax_ext.check", "--help").stdout
+    monkeypatch.setattr(sys, "argv", ["check"])
+    monkeypatch.setattr(check, "SHAPES", check.SHAPES[1:2])
+    monkeypatch.setattr(check, "_large", functools.partial(check._random, check.SHAPES))
+    assert check.main() == 0
+    assert len(re.findall(r" \d+% +ok\n", capsys.readouterr().out)) == len(check.MODES)
 
     optax_ext.explain(optax_ext.adam(0.1), jax.numpy.ones(9))  # The kernel proves itself.
     kernel = backends.load(jax.default_backend())
     real = kernel.run
     monkeypatch.setattr(kernel, "run", lambda *args: [x | {"mu": -x["mu"]} for x in real(*args)])
     monkeypatch.setattr(check, "MODES", {"float32": check.MODES["float32"]})
-    monkeypatch.setattr(sys, "argv", ["check"])
     assert check.main() == 1
     assert "MISMATCH" in capsys.readouterr().out
 

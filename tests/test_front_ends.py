@@ -12,6 +12,7 @@ import optax_ext
 from optax_ext import RowGrad, accumulate, fuse
 from tests.helpers import advance, assert_close, assert_identical, types
 
+pytestmark = pytest.mark.every_version
 # With eps=1, a first gradient of 1 moves a weight by 0.25, and any other gradient by another step.
 FRONT_ENDS = {
     "adam": optax_ext.adam(0.5, eps=1.0),

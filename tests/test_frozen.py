@@ -28,7 +28,9 @@ ORDERS = {
     "accumulate": accumulate(lora(SGD), 1),
     "all three": accumulate(fuse(lora(SGD), clip_norm=1.0), 1),
     "in a chain": optax.chain(optax.identity(), fuse(lora(SGD), clip_norm=1.0)),
-    "optax.freeze": fuse(optax.chain(optax.freeze({"t": False, "f": True}), SGD), clip_norm=1.0),
+    "as optax.freeze does it": fuse(
+        optax.chain(optax.masked(optax.set_to_zero(), {"t": False, "f": True}), SGD), clip_norm=1.0
+    ),
 }
 
 

@@ -1,5 +1,7 @@
 """8-bit state for any optimizer."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -121,7 +123,7 @@ def test_converts_from_plain_optax_and_back_inside_accumulate():
     tx = optax_ext.accumulate(fuse(plain, state_dtype="int8"), 2)
     coded = interop.convert(state, plain, tx, params)
     assert jax.tree.structure(coded) == jax.tree.structure(tx.init(params))
-    assert_close(interop.convert(coded, tx, plain, params), state, rtol=0.13, atol=0.005)
+    assert_close(interop.convert(coded, tx, plain, params), state, rtol=0.13, atol=0)
     with pytest.raises(ValueError, match=r"does not fit.*state_dtype"):
         train(fuse(plain), params, [params], state=coded.inner_state)
 
@@ -152,3 +154,39 @@ def test_lion_is_in_place_on_an_h100(compiler):
     compiled = lower(optax_ext.step, fuse(optax.lion(0.01), state_dtype="int8"), params).compile()
     assert len(kernels(compiled)) == 2
     assert temporary_bytes_per_parameter(compiled, params) < 0.1
+
+
+def test_small_values_among_large_ones_of_both_signs_have_no_bias_either():
+    x = np.tile(np.float32([1e20, -1.0] + [3.0, -5.0] * 15), (20000, 1))
+    tile, noise = whole_tile(x.shape), np.random.default_rng(0).integers(-(2**31), 2**31, x.shape)
+    decoded = CODES.decode(*CODES.encode(x, noise.astype("int32"), tile, None)[:2], tile, None)
+    np.testing.assert_allclose(np.mean(np.asarray(decoded, float), 0), x[0], rtol=0.1)
+
+
+@pytest.mark.parametrize(("factory", "most"), [(optax.adam, 0.06), (optax.lion, 0.04)])
+def test_gradients_of_very_different_sizes_follow_the_float32_run(factory, most):
+    rng = np.random.default_rng(1)
+    start, goal = rng.normal(size=(2, 64, 256)).astype("float32")
+    sizes = (100 ** rng.uniform(-1, 0, start.shape)).astype("float32")
+    noise = rng.normal(size=(300, *start.shape)).astype("float32")
+
+    def run(tx):
+        def once(carry, noise):
+            return optax_ext.step(tx, sizes * (carry[0] - goal + noise), *carry[::-1]), None
+
+        return jax.lax.scan(once, (start, tx.init(start)), noise)[0][0]
+
+    ours, exact = run(fuse(factory(1e-3), state_dtype="int8")), run(factory(1e-3))
+    assert np.linalg.norm(ours - exact) <= most * np.linalg.norm(exact - start)
+
+
+@pytest.mark.parametrize(
+    "factory",
+    [functools.partial(fuse, optax.adam(0.1)), functools.partial(optax_ext.adam, 0.1)],
+    ids=["fuse", "adam"],
+)
+def test_a_gradient_whose_square_overflows_leaves_the_weights_finite(factory, backend):
+    tx = factory(state_dtype="int8", **backend)
+    ones = np.ones((32, 128), "float32")
+    spike = np.where(np.arange(128) == 5, np.float32(1e21), ones)
+    assert np.isfinite(train(tx, ones, [spike, ones, ones])[0]).all()

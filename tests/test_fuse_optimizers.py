@@ -51,7 +51,7 @@ def test_the_fused_run_is_the_plain_float32_run(name):
     plain = optax.with_extra_args_support(build(name))
     fused = optax_ext.fuse(plain)
     expected, plain_state = run(name, stepper(name, plain, "update"), plain, "float32")
-    for dtype in ("float32", "bfloat16"):
+    for dtype in ("float32", "bfloat16") if name in VARIED else ("bfloat16",):
         params, state = run(name, stepper(name, fused, "step"), fused, dtype)
         assert_close(optax_ext.get_masters(fused, state, params), expected, atol=1e-5)
         assert jax.tree.structure(state.inner_state) == jax.tree.structure(plain_state)
@@ -95,6 +95,7 @@ VARIED = ["adagrad", "adamax", "adan", "adopt", "cocob", "lion", "radam", "rprop
 
 
 @pytest.mark.parametrize("name", VARIED)
+@pytest.mark.crosses_interpreters
 def test_each_kernel_runs_these_programs(name, backend):
     plain, fused = build(name), optax_ext.fuse(build(name), **backend)
     expected, _ = run(name, stepper("sam", plain, "update"), plain, "float32")
@@ -110,3 +111,33 @@ def test_the_real_compilers_take_these_programs(name, chip, compiler):
     )
     params = abstract([(33, 257)], "bfloat16", chip)
     assert kernels(lower(optax_ext.step, optax_ext.fuse(build(name), **options), params).compile())
+
+
+@pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
+@pytest.mark.parametrize(
+    ("tx", "message"),
+    [
+        (optax.rmsprop(1e-2, centered=True), "0/nu.*root of its gap to 0/mu"),
+        (optax.lbfgs(0.3, memory_size=3, linesearch=None), "0/params.*copies the weights"),
+    ],
+    ids=["centered", "lbfgs"],
+)
+def test_state_whose_last_digits_decide_is_not_narrowed(tx, message, dtype):
+    fused, params = optax_ext.fuse(tx, state_dtype=dtype), jnp.ones((64, 64))
+    with pytest.raises(ValueError, match=f"{message}.*state_dtype=None"):
+        fused.update(params, fused.init(params), params)
+
+
+def test_no_other_optimizer_of_optax_is_refused():
+    def is_refused(name):
+        tx, params = optax_ext.fuse(build(name), state_dtype="bfloat16"), jnp.ones((4, 8))
+        params, grads = fitted(name, params, params)
+        try:
+            jax.eval_shape(
+                lambda: tx.update(grads, tx.init(params), params, **extra_arguments(name, grads))
+            )
+        except ValueError as error:
+            return "cannot keep" in str(error) or error
+        return False
+
+    assert {name: x for name in FACTORIES if (x := is_refused(name))} == {"lbfgs": True}

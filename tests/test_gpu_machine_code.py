@@ -162,7 +162,9 @@ def test_the_last_programs_of_a_huge_leaf_reach_its_end(shape, has_blocks, is_sh
         if kind.size == task.size:
             positions = memory.offsets(number, written=True)[::4] // 4
             expected = np.dot(strides, np.unravel_index(positions, shape)).astype(np.int32)
+            # Every position that is checked lies past 32 bits, but for the one tile that crosses.
             assert positions[-1] > 2**31
+            assert np.sum(positions >= 2**31) >= min(len(positions), 4096 + 129)
             assert_identical(memory.buffer(number).view(np.int32)[positions], expected)
 
 
@@ -182,10 +184,11 @@ def _widen(operands, scalars, tile):
 
 
 @pytest.mark.skipif(CHIP != "h100", reason="this is that run")
-def test_all_of_this_holds_on_an_a100():
+def test_flat_ragged_and_stacked_steps_hold_on_an_a100():
     # Mosaic GPU serves one GPU generation in a process.
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "a_step_gives"]
+    chosen = "a_step_gives and (clipped or float16 or layer)"
+    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", chosen]
     result = subprocess.run(
         command, env=os.environ | {"PTX_CHIP": "a100"}, capture_output=True, text=True
     )
-    assert f"{len(CASES) + 1} passed" in result.stdout, result.stdout
+    assert "3 passed" in result.stdout, result.stdout

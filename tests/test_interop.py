@@ -17,6 +17,7 @@ from optax_ext import interop
 from tests.helpers import assert_close, assert_identical, random_tree, train, types
 from tests.test_trajectories import DATA, EXACT
 
+pytestmark = pytest.mark.every_version
 SHAPES = {"kernel": (64, 65), "bias": (3,)}
 STEPS = [random_tree(SHAPES, seed=seed, scale=1 / seed) for seed in range(1, 7)]
 

@@ -25,6 +25,8 @@ from tests.helpers import (
     train,
 )
 
+pytestmark = pytest.mark.crosses_interpreters
+
 
 def against_xla(factory, kernel, shapes, dtype, route="step"):
     params, grads = random_tree(shapes, dtype), random_tree(shapes, dtype, 1)

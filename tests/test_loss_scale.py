@@ -142,3 +142,11 @@ def test_it_converts_explains_and_keeps_masters(on_cpu):
 def test_bad_arguments_are_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["directly", "in a chain"])
+def test_a_call_of_no_weight_leaves_the_scale_alone(wrap, route):
+    tx = dynamic_loss_scale(wrap(accumulate(optax.sgd(1.0), 2, weighted=True)), 4, 2)
+    params, state = train(tx, jnp.zeros(1), [jnp.full(1, 4.0)], route, batch_weight=1)
+    params, state = train(tx, params, [jnp.full(1, jnp.nan)], route, state, batch_weight=0)
+    assert (params[0], state.loss_scale, state.finite_calls, state.overflows) == (-1, 4, 1, 0)

@@ -24,6 +24,7 @@ from tests.helpers import (
     train,
 )
 
+pytestmark = pytest.mark.every_version
 SHAPES = {"w": (64, 128), "b": (16,)}
 OPTIMIZERS = {
     "adamw": lambda **how: optax_ext.adamw(0.01, clip_norm=1.0, **how),

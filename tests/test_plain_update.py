@@ -29,7 +29,7 @@ from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
 from optax_ext import accumulate, fuse, with_shardings
 from tests.helpers import assert_close, assert_identical, assert_same_up_to_ties, random_tree, train
 
-pytestmark = pytest.mark.usefixtures("on_cpu")
+pytestmark = [pytest.mark.usefixtures("on_cpu"), pytest.mark.every_version]
 ADAMW = optax_ext.adamw(0.01)
 FIVE = optax_ext.adamw(0.01, **FIVE_BYTES)
 SHAPES = {"w": (128, 128)}

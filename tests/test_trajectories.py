@@ -155,14 +155,16 @@ def test_the_native_kernel_follows_the_recording(case):
     ("name", "case"),
     [
         pytest.param(name, case, id=f"{name}-{case['file']}")
-        for name, case in zip(itertools.cycle(["gpu", "tpu"]), FLOAT32)
+        for name, case in zip(itertools.cycle(["gpu", "tpu"]), FLOAT32[::5])
     ],
 )
 def test_the_accelerators_kernels_take_turns_to_follow_the_recording(name, case):
+    """A fifth will do, since all kernels run the bodies that the native one runs above."""
     check(case, backend_options(name), "step")
 
 
 @over([case for case in ROUNDED if (case["framework"], case["dtype"]) == ("torch", "bfloat16")])
+@pytest.mark.every_version
 def test_pytorch_storage_gives_pytorchs_bits(case):
     recording, (ours, _) = np.load(DATA / case["file"]), replay(case, TORCH_STORAGE, "step")
     equal = [(ours[leaf] == recording[f"param/{leaf}"]).ravel() for leaf in ours]

@@ -29,6 +29,7 @@ from pallas_kernels.target import Target
 from pallas_kernels.task import Task
 from tests.helpers import assert_close, backend_options, train
 
+pytestmark = pytest.mark.every_version
 PARAMS = np.ones((3, 50), np.float32)
 FRONT_ENDS = {
     "adam": lambda **how: optax_ext.adam(0.1, clip_norm=99.0, **how),

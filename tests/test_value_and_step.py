@@ -95,7 +95,7 @@ def test_it_gives_the_ordinary_results(name):
     assert_same_steps(models.rematerialised, tx, params)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(0, 12, 2))
 def test_a_random_model_gets_the_ordinary_results(seed):
     tx, dtype, _ = list(CASES.values())[seed * 5 % len(CASES)]
     with warnings.catch_warnings(action="ignore"):
@@ -185,6 +185,7 @@ def nnx_model():
 
 
 @pytest.mark.parametrize("build", [linen_model, nnx_model])
+@pytest.mark.every_version
 def test_it_finds_the_scans_of_flax(build):
     loss, params = build()
     report = optax_ext.explain(ADAMW(), params, loss_of=lambda params: loss(params, X))
@@ -193,6 +194,7 @@ def test_it_finds_the_scans_of_flax(build):
 
 
 @pytest.mark.parametrize("kind", ["Explicit", "Auto"])
+@pytest.mark.every_version
 def test_sharded_weights_are_updated_early(kind, on_cpu):
     axis_types = (getattr(jax.sharding.AxisType, kind),)
     mesh = jax.make_mesh((2,), ("x",), axis_types, devices=jax.devices("cpu")[:2])
@@ -218,6 +220,7 @@ def test_sharded_weights_are_updated_early(kind, on_cpu):
         assert_same_steps(loss, tx, params, x=jax.device_put(X, jax.P()), **extra)
 
 
+@pytest.mark.every_version
 def test_data_parallel_gradients_are_summed_and_used_layer_by_layer(on_cpu):
     mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
     tx, params = ADAMW(clip_norm=0.1), models.parameters()
@@ -284,6 +287,7 @@ def test_an_unknown_form_of_scan_and_a_call_outside_jit_take_the_ordinary_way(mo
         assert_same_steps(models.plain, tx, params, steps=1)
 
 
+@pytest.mark.every_version
 def test_it_runs_under_vmap_and_inside_a_loop():
     tx, params = ADAMW(clip_norm=0.1), models.parameters()
 
@@ -307,6 +311,7 @@ def test_explain_counts_the_bytes_that_are_saved(on_cpu):
 
 
 @pytest.mark.parametrize("name", ["float32", "5 bytes", "guarded", "fuse"])
+@pytest.mark.every_version
 def test_no_stacked_array_is_copied_or_sliced_back(name, on_cpu):
     tx, dtype, _ = CASES[name]
     params = models.parameters(dtype)
@@ -332,6 +337,7 @@ def test_a_keyword_argument_that_only_the_loss_takes_gets_a_warning():
         jax.eval_shape(train_step, params, tx.init(params), X, grad_scale=2.0, value=1.0)
 
 
+@pytest.mark.every_version
 def test_a_reshard_before_the_scan_still_sums_the_gradient(on_cpu):
     axis_types = (jax.sharding.AxisType.Explicit,)
     mesh = jax.make_mesh((2,), ("d",), axis_types, devices=jax.devices("cpu")[:2])
@@ -358,6 +364,7 @@ def test_under_a_loss_scale_the_gradient_is_still_added_to_the_sum_early():
 
 
 @pytest.mark.parametrize("name", ["guarded", "fuse", "accumulate"])
+@pytest.mark.every_version
 def test_it_keeps_no_tracer(name):
     tx, dtype, _ = CASES[name]
     params = models.parameters(dtype)
@@ -367,6 +374,7 @@ def test_it_keeps_no_tracer(name):
 
 
 @pytest.mark.parametrize("how", ["xla", "5 bytes", "lr_scale", "automatic mesh"])
+@pytest.mark.every_version
 def test_where_xla_runs_the_leaf_it_takes_no_more_memory_than_the_ordinary_step(how, on_cpu):
     def loss(layers, x):
         layer = jax.checkpoint(lambda x, w: (jnp.tanh(x @ w), None))

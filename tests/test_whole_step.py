@@ -9,6 +9,7 @@ import optax
 import pytest
 
 import optax_ext
+from benchmarks import models
 from benchmarks.compiled import (
     bytes_moved,
     kernels,
@@ -18,12 +19,13 @@ from benchmarks.compiled import (
     update_and_apply,
     whole_step,
 )
-from benchmarks.models import MODELS
 from benchmarks.optax_factories import clipped
 from benchmarks.storage import COMPACT
 from pallas_kernels import origin, trust
 from tests.helpers import EACH_CHIP, assert_close, random_tree
 
+# Two layers of the transformer show what twelve do, and compile in a quarter of the time.
+MODELS = models.MODELS | {"transformer": models.unrolled_transformer(2)}
 OURS = {
     "plain": optax_ext.adamw(0.1),
     "clip_norm": optax_ext.adamw(0.1, clip_norm=1.0),
@@ -41,7 +43,7 @@ def optaxs(model, chip, *, clips):
 @EACH_CHIP
 @pytest.mark.parametrize(
     ("model", "case"),
-    [*itertools.product(MODELS, ["plain"]), *itertools.product(["matrices"], [*OURS][1:])],
+    [*itertools.product(MODELS, ["plain", "clip_norm"]), ("matrices", "Optax's clipping")],
 )
 def test_auto_never_loses(chip, model, case, compiler):
     ours = whole_step(optax_ext.step, OURS[case], MODELS[model], "float32", chip)
@@ -49,7 +51,7 @@ def test_auto_never_loses(chip, model, case, compiler):
     assert bytes_moved(ours) <= 1.01 * moved
     assert peak_bytes(ours) <= 1.01 * peak
     assert kernels(ours) or (chip != "h100" and case != "clip_norm")
-    assert len(launches(ours)) <= started - 100 or (chip, model) != ("h100", "transformer")
+    assert len(launches(ours)) <= started - 15 or (chip, model) != ("h100", "transformer")
 
 
 @EACH_CHIP
@@ -116,6 +118,7 @@ def test_a_gradient_taken_at_its_origin_has_the_same_value(name, limit, monkeypa
 
 
 @pytest.mark.parametrize("name", [name for name in GRADIENTS if name != "reciprocal"])
+@pytest.mark.every_version
 def test_the_kernel_reads_a_gradient_in_the_dtype_that_it_was_made_in(name, on_cpu):
     params, tx = random_tree(dict(a=(8, 16), b=(8, 16), c=(5,))), optax_ext.adam(0.1)
     step = jax.jit(lambda p, x: optax_ext.step(tx, GRADIENTS[name](p, x), tx.init(p), p))

@@ -14,6 +14,7 @@ import pytest
 import optax_ext
 from tests.helpers import advance, assert_close, assert_identical, random_tree, repeat, train
 
+pytestmark = pytest.mark.every_version
 ONE = jnp.ones(2)
 SHAPES = {"w": (4, 3), "b": (3,)}
 
@@ -40,6 +41,21 @@ def test_a_jitted_update_gives_the_same_whatever_ran_before(order):
     for route in order * 2:
         new, _ = advance(tx, route, ONE, tx.init(100 * ONE), 100 * ONE)
         assert_close(new, 99.99 * ONE, rtol=1e-7)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda tx: optax_ext.accumulate(tx, 2), lambda tx: optax_ext.dynamic_loss_scale(tx, 1)],
+    ids=["accumulate", "dynamic_loss_scale"],
+)
+def test_our_wrappers_warn_of_an_optimizer_that_would_freeze_16_bit_weights(wrap, route):
+    params, inner = ONE.astype("bfloat16"), optax.adafactor(1e-3)
+    with pytest.warns(UserWarning, match=r"master weights.*optax_ext\.fuse") as caught:
+        train(wrap(inner), params, [params], route)
+    assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        tx = optax_ext.accumulate(optax_ext.fuse(inner), 2)
+        assert_close(repeat(tx, params, params, 100, route)[0], 0.951 * ONE, rtol=2**-8)
 
 
 def test_explain_says_the_same_twice():
@@ -130,17 +146,17 @@ WRAPPERS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:A wrapper in tx drops")
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.filterwarnings("ignore:A wrapper in tx drops", "ignore:.*small steps are lost")
+@pytest.mark.parametrize("seed", range(16))
 def test_step_equals_update_in_random_nestings(seed):
     rng = np.random.default_rng(seed)
     tx = optax_ext.adamw(0.1, eps=0.1, clip_norm=3.0)
     for wrap in rng.choice(WRAPPERS, rng.integers(1, 4)):
         tx = wrap(tx)
-    results = []
+    dtype, results = "bfloat16" if seed % 4 == 1 else "float32", []
     for route in ("step", "update"):
         call = functools.partial(advance, tx, route)
-        call, params = jax.jit(call) if seed % 2 else call, random_tree(SHAPES)
+        call, params = jax.jit(call) if seed % 2 else call, random_tree(SHAPES, dtype)
         state = tx.init(params)
         for number in range(4):
             extra = dict(grad_scale=jnp.float32(2 + number), skip_update=jnp.array(number == 1))

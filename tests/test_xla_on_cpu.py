@@ -13,6 +13,7 @@ from pallas_kernels.backends import cpu
 from pallas_kernels.backends.xla import ordering
 from tests.helpers import assert_same_up_to_ties, random_tree, repeat, train
 
+pytestmark = pytest.mark.every_version
 COPY_FREE = [
     (optax_ext.adamw, "bfloat16", TORCH_STORAGE),
     (optax_ext.adamw, "bfloat16", {}),

@@ -64,7 +64,7 @@ class LogCodes:
         return ((scale >> 3) << self._dropped_bits[-1]) - (self._top_code << dropped), dropped
 
     def _scale(
-        self, bits: jax.Array, tile: Tile, floor: MaybeArray, is_mixed: MaybeArray
+        self, bits: jax.Array, tile: Tile, floor: MaybeArray, slack: MaybeArray
     ) -> jax.Array:
         """The finest window that spans each block."""
         *finer, coarsest = self._dropped_bits
@@ -75,9 +75,8 @@ class LogCodes:
         span = (ceiling << coarsest) - lowest
         scale = ceiling << 3
         for places in finer:
-            if is_mixed is not None and places == _SIXTEEN_OCTAVES:
-                # For a second moment, doubling one value at worst beats a coarser grid for all.
-                span -= (1 - is_mixed) * _SLACK
+            if slack is not None and places == _SIXTEEN_OCTAVES:
+                span -= slack
             scale = jnp.where(span > (self._top_code - 1) << places, scale + 1, scale)
         return scale
 
@@ -94,10 +93,12 @@ class LogCodes:
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
-        is_mixed = None
+        is_mixed = slack = None
         if self.signed:
             is_mixed = tile.block_max(lax.shift_right_logical(to_bits(x), jnp.int32(31)))
-        scale = self._scale(bits, tile, bound, is_mixed)
+            # Over many steps, a second moment gains more from a finer grid than one value loses.
+            slack = None if noise is None else (1 - is_mixed) * _SLACK
+        scale = self._scale(bits, tile, bound, slack)
         origin, dropped = map(tile.spread, self._window(scale))
         spacing = 1 << dropped
         lowest = origin + spacing

@@ -77,8 +77,8 @@ def adam(
         skip_above: Skip a step whose unscaled, unclipped global norm exceeds this, or is NaN.
         lazy: Let a `RowGrad` change only the rows that it names, decay included.
         master_weights: Extra precision for 16-bit leaves: "float32", "int16", "int8" or None.
-        state_dtype: The storage of the moments: None (float32 or wider), "bfloat16" or "int8".
-            It may differ by leaf, in either of the forms of `mask`.
+        state_dtype: The storage of the moments: None (float32 or wider), "bfloat16", "int8", or
+            for Adam without `amsgrad`, "int4". It may differ by leaf, in the forms of `mask`.
         rounding: "stochastic" or "nearest", for whatever is stored in fewer than 32 bits.
         seed: The seed of the stochastic rounding.
         backend: "auto", or "xla", "cpu", "gpu" or "tpu" to force one. A forced kernel raises an

@@ -4,6 +4,7 @@ XLA converts and scales a gradient within its own update, for free. It cannot do
 kernel or across a barrier, so a job takes the gradient as it was before, and does both itself.
 """
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import jax
@@ -29,10 +30,12 @@ class Origin(NamedTuple):
     source: Source = Source.ARGUMENT
 
 
-def _unscaled(x: jax.Array, depth: int = _DEEPEST) -> tuple[jax.Array, jax.Array | float]:
+def _unscaled(
+    x: jax.Array, through: Container[str], depth: int = _DEEPEST
+) -> tuple[jax.Array, jax.Array | float]:
     """An array and a scalar whose product is `x`. This sees through Optax's global clipping."""
     operation = producer(x)
-    if not depth or not operation or operation.name not in _SCALES:
+    if not depth or not operation or operation.name not in through:
         return x, 1.0
     name = operation.name
     inputs: list[Any] = [operation.input(i) for i in range(operation.count)]
@@ -40,14 +43,14 @@ def _unscaled(x: jax.Array, depth: int = _DEEPEST) -> tuple[jax.Array, jax.Array
         return x, 1.0
     if name == "convert_element_type":
         widens = inputs[0].dtype in _HALVES and x.dtype == jnp.float32
-        return _unscaled(inputs[0], depth - 1) if widens else (x, 1.0)
+        return _unscaled(inputs[0], through, depth - 1) if widens else (x, 1.0)
     arrays = [y for y in inputs if jax.typeof(y) == jax.typeof(x)]
     scalars = [y for y in inputs if not y.ndim and not jax.typeof(y).manual_axis_type.varying]
     if name == "select_n" and len(arrays) == 2 and scalars and scalars[0].dtype == bool:
-        (array, no), (other, yes) = (_unscaled(y, depth - 1) for y in arrays)
+        (array, no), (other, yes) = (_unscaled(y, through, depth - 1) for y in arrays)
         return (array, jnp.where(scalars[0], yes, no)) if array is other else (x, 1.0)
     if len(arrays) == len(scalars) == 1 and (name == "mul" or (name == "div" and inputs[0].ndim)):
-        array, factor = _unscaled(arrays[0], depth - 1)
+        array, factor = _unscaled(arrays[0], through, depth - 1)
         scalar = scalars[0].astype(jnp.float32)
         return array, factor * scalar if name == "mul" else factor / scalar
     return x, 1.0
@@ -73,9 +76,11 @@ def origin_of(grad: Any, *, is_read_twice: bool) -> Origin:
         or grad.dtype.kind == "c"
     ):
         return Origin(grad)
-    array, factor = (grad, 1.0) if is_read_twice or grad.dtype == jnp.float64 else _unscaled(grad)
+    sees_through = {"convert_element_type"} if is_read_twice else _SCALES
+    array, factor = (grad, 1.0) if grad.dtype == jnp.float64 else _unscaled(grad, sees_through)
     dtype, source = _beginning(array)
     if is_read_twice and source == Source.PRODUCT:  # XLA has to store it too.
         source = Source.STORED
     # This is exact, and XLA cancels it against the conversion that widened the values.
-    return Origin(array.astype(dtype), factor if isinstance(factor, jax.Array) else None, source)
+    narrow = array if array.dtype == dtype else array.astype(dtype)
+    return Origin(narrow, factor if isinstance(factor, jax.Array) else None, source)

@@ -6,6 +6,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from pallas_kernels.jax_internals.tracers import producer
+
 Leaf = Any
 PyTree = Any
 
@@ -14,30 +16,47 @@ def is_concrete(x: Leaf) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
 
 
-def _is_on_host(x: Leaf) -> bool:
-    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+def is_on_host(x: Leaf) -> bool:
+    """For an array or its type."""
+    kind = jax.typeof(x) if isinstance(x, jax.Array | jax.ShapeDtypeStruct) else x
+    return getattr(kind, "memory_space", None) == jax.memory.Space.Host
 
 
 def any_on_host(tree: PyTree) -> bool:
-    return any(map(_is_on_host, jax.tree.leaves(tree)))
+    return any(map(is_on_host, jax.tree.leaves(tree)))
 
 
-# Under jit, since on CPU an eager transfer refuses the host arrays that a program returns.
-_to_device = jax.jit(lambda x: jax.device_put(x, jax.memory.Space.Device))
+def _to_device(x: jax.Array) -> jax.Array:
+    return jax.device_put(x, jax.memory.Space.Device)
+
+
+def fetched(x: Leaf) -> Leaf:
+    if not isinstance(x, jax.Array) or not is_on_host(x):
+        return x
+    # Under jit, since on CPU an eager transfer refuses the host arrays that a program returns.
+    return jax.jit(_to_device)(x) if is_concrete(x) else _to_device(x)
 
 
 def in_device_memory(tree: PyTree) -> PyTree:
-    if not any_on_host(tree):
-        return tree
-    return jax.tree.map(lambda x: _to_device(x) if _is_on_host(x) else x, tree)
+    return jax.tree.map(fetched, tree) if any_on_host(tree) else tree
+
+
+def unfetched(x: Leaf) -> Leaf:
+    """The array in host memory that this trace has fetched `x` from, or else `x` itself."""
+    operation = producer(x) if isinstance(x, jax.core.Tracer) else None
+    if operation and operation.name == "device_put" and operation.count == 1:
+        source = operation.input(0)
+        return source if is_on_host(source) else x
+    return x
 
 
 def in_memory_of(x: Leaf, like: Leaf) -> Leaf:
-    if not isinstance(x, jax.Array) or not _is_on_host(like) or _is_on_host(x):
+    if not isinstance(x, jax.Array) or not is_on_host(like) or is_on_host(x):
         return x
-    if isinstance(x, jax.core.Tracer):
-        return jax.device_put(x, jax.memory.Space.Host)
-    return jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
+    if is_concrete(x):
+        return jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
+    home = unfetched(x)
+    return home if is_on_host(home) else jax.device_put(x, jax.memory.Space.Host)
 
 
 def split_like(x: Leaf, like: Leaf) -> Leaf:

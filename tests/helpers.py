@@ -128,3 +128,18 @@ def assert_same_up_to_ties(actual, expected):
 
 def types(tree):
     return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)
+
+
+HOST_RESULTS = pytest.mark.skipif(
+    jax.__version_info__ < (0, 10, 2), reason="this JAX returns a program's results on the device"
+)
+
+
+def on_host(tree):
+    return jax.tree.map(
+        lambda x: jax.device_put(x, x.sharding.with_memory_kind("pinned_host")), tree
+    )
+
+
+def memory(tree):
+    return {x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.ndim}

@@ -16,10 +16,13 @@ from benchmarks.compiled import devices, kernels
 from benchmarks.storage import FIVE_BYTES
 from tests.helpers import (
     EACH_CHIP,
+    HOST_RESULTS,
     advance,
     assert_close,
     assert_same_up_to_ties,
     jitted_advance,
+    memory,
+    on_host,
     random_tree,
     train,
 )
@@ -125,16 +128,7 @@ def test_split_state_compiles_for_four_chips(chip, compiler):
     assert_only_gathers_weights_and_sums_the_norm(compiled.as_text(), 2)
 
 
-def on_host(tree):
-    return jax.tree.map(
-        lambda x: jax.device_put(x, x.sharding.with_memory_kind("pinned_host")), tree
-    )
-
-
-def memory(tree):
-    return {x.sharding.memory_kind for x in jax.tree.leaves(tree) if x.ndim}
-
-
+@HOST_RESULTS
 @EACH
 @pytest.mark.parametrize("jitted", [True, False])
 def test_state_in_host_memory_stays_there(name, jitted, route):
@@ -150,6 +144,7 @@ def test_state_in_host_memory_stays_there(name, jitted, route):
     assert memory(optax_ext.get_masters(tx, state, params)) == {"device"}
 
 
+@HOST_RESULTS
 def test_weights_in_host_memory_stay_there():
     tx, params = optax_ext.adam(0.1), on_host(jnp.ones(2))
     new, state = train(tx, params, [jnp.ones(2)])

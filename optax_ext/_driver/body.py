@@ -51,7 +51,7 @@ class LeafBody:
 
         results = self.maths(values, step, tile)
         change = results.pop(UPDATE, None)
-        results |= self.formats.encode(results, noise, tile, step.own)
+        results = self.formats.encode(results, noise, tile, step.own)
         if change is None:
             return results
         exact, change = values.get(PARAM), change.astype(widened(format.dtype))

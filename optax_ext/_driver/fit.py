@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_ext._driver.fields import CALL_INIT
 from optax_ext._frontend.trees import PyTree, is_array
-from optax_ext.formats.storage import Formats, Storage
+from optax_ext.formats.storage import Formats, Storage, scale_name
 from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import State
 from pallas_kernels.task import Arrays
@@ -48,6 +48,8 @@ def check_leaf(formats: Formats, shape: tuple[int, ...], stored: Arrays, path: s
     layout = formats.layout(shape)
     if formats.slots and not stored:
         raise ValueError(f"The state has nothing for {path}. {CALL_INIT}")
+    if stored.keys() != layout.keys() and scale_name("nu") in stored and "nu" not in stored:
+        misfit("state_dtype", f'{path} was stored with state_dtype="int4"')
     for name in sorted(layout.keys() | stored.keys()):
         found = jax.typeof(stored[name]).dtype if is_array(stored.get(name)) else None
         wanted_shape, dtype = layout.get(name, (None, None))

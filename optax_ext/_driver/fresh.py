@@ -1,18 +1,26 @@
 """The state before the first step."""
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._driver.fit import tag_names
+from optax_ext._driver.streaming import is_stack
 from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext.formats.storage import Formats, is_scale
 from optax_ext.formats.weight import MASTER
 from pallas_kernels.backends.xla.whole import block_max
-from pallas_kernels.places import any_on_host, in_memory_of, is_concrete
+from pallas_kernels.places import (
+    any_on_host,
+    in_device_memory,
+    in_memory_of,
+    is_concrete,
+    is_on_host,
+    unfetched,
+)
 from pallas_kernels.sharding import Placement, on_shards
 from pallas_kernels.task import Arrays
 
@@ -26,9 +34,27 @@ def _zeros_from(like: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(like == like, jnp.zeros((), dtype), jnp.zeros((), dtype))
 
 
-@functools.partial(jax.jit, static_argnums=0)
+def made_near(param: Leaf, make: Callable[[jax.Array], PyTree], source: jax.Array) -> PyTree:
+    """`make(source)`, which for a stack in host memory goes there a layer at a time."""
+    home = unfetched(param)
+    is_alike = is_on_host(home) and source.shape == home.shape and not is_concrete(source)
+    if not is_alike or not is_stack(home.shape, Placement.of(home)):
+        return make(source)
+
+    def of_layer(layer: jax.Array) -> PyTree:
+        return jax.device_put(make(in_device_memory(layer)), jax.memory.Space.Host)
+
+    stacks = jax.lax.map(of_layer, unfetched(source))
+    return in_device_memory(jax.device_put(stacks, jax.memory.Space.Host))
+
+
 def fresh_leaf(formats: Formats, param: jax.Array) -> Arrays:
     """The master, and zeros in each slot."""
+    return made_near(param, functools.partial(_fresh_arrays, formats), param)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _fresh_arrays(formats: Formats, param: jax.Array) -> Arrays:
     placement = Placement.of(param)
     stored = {}
     for name, (_, dtype) in formats.layout(param.shape).items():
@@ -58,7 +84,11 @@ def near(params: PyTree, state: PyTree) -> PyTree:
     def place(x: Leaf, owner: int | None) -> Leaf:
         if mesh and is_concrete(x) and not x.committed and not x.ndim:
             x = jax.device_put(x, jax.NamedSharding(mesh, jax.P()))
-        return x if owner is None or not jnp.ndim(x) else in_memory_of(x, tree.leaves[owner])
+        if owner is None or not jnp.ndim(x):
+            return x
+        if not is_on_host(unfetched(x)):
+            x = made_near(tree.leaves[owner], lambda layer: layer, x)
+        return in_memory_of(x, tree.leaves[owner])
 
     arrays, structure = jax.tree.flatten(state)
     return jax.tree.unflatten(structure, map(place, arrays, tree.owners(state)))

@@ -40,6 +40,8 @@ class Job:
     """Arrays of the leaf's rank, which the body gets among its scalars."""
     in_one_layer: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether only the step's `layer` is worked on. The gradient then holds that layer alone."""
+    is_cut_out: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether all of its arrays hold only the step's `layer` of a larger leaf."""
     sum_axes: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
     """The mesh axes over which a sum of its results has to be completed."""
     state_bytes: int = dataclasses.field(default=0, metadata=STATIC)

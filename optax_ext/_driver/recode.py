@@ -17,7 +17,7 @@ from pallas_kernels.task import Arrays, Body, Scalars, Tile
 
 
 def _on_shards(body: Body, formats: Formats, arrays: Arrays, results: tuple[str, ...]) -> Arrays:
-    like = arrays[formats.slots[0][0].name]
+    like = arrays[formats.shared_array or formats.slots[0][0].name]
     dtype = formats.weight.dtype
     plan = Plan(
         position=0, shape=like.shape, dtype=dtype, update_dtype=dtype, placement=Placement.of(like)

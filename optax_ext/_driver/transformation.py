@@ -44,20 +44,29 @@ class Transformation:
     def drive(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Driven:
         raise NotImplementedError
 
+    def _init(self, params: PyTree) -> PyTree:
+        return near(params, self.fresh_state(places.in_device_memory(params)))
+
     def init(self, params: PyTree) -> PyTree:
-        state = self.fresh_state(places.in_device_memory(params))
-        state = near(params, places.unshared(state, params))
+        # Only within one program can arrays in host memory be taken a part at a time.
+        is_eager = places.any_on_host(params) and not is_traced(params) and not listener.is_heard()
+        state = near(params, compiled(self._init, params)) if is_eager else self._init(params)
+        state = places.unshared(state, params)
         listener.current().parts.append(listener.Part(self, params, state))
         return state
+
+    def _update(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> PyTree:
+        new = self.drive(*places.in_device_memory((grads, state, params)), extra)
+        return places.back_in_memory_of(new[:2], (grads if params is None else params, state))
 
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PyTree]:
         check_weight(state, extra)
-        args = *places.in_device_memory((updates, state, params)), extra
-        is_eager = self.needs_jit and not is_traced(args) and not primitive.sees_sums()
-        new = compiled(self.drive, *args) if is_eager else self.drive(*args)
-        return places.back_in_memory_of(new[:2], (updates if params is None else params, state))
+        args = updates, state, params, extra
+        needs_jit = self.needs_jit or places.any_on_host(state)
+        is_eager = needs_jit and not is_traced(args) and not primitive.sees_sums()
+        return compiled(self._update, *args) if is_eager else self._update(*args)
 
     def for_optax(self) -> optax.GradientTransformationExtraArgs:
         tx = OwnTransformation(self.init, self.update)

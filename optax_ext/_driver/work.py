@@ -14,18 +14,23 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from optax_ext._driver import streaming
 from optax_ext._driver.body import UPDATE_NORM, Change
 from optax_ext._driver.job import Job
 from optax_ext._driver.scalars import StepScalars, scalar_dtype
 from optax_ext.formats.bits import scramble
-from pallas_kernels import dispatch, primitive, sharding
+from pallas_kernels import dispatch, places, primitive, sharding
 from pallas_kernels.backends import xla
 from pallas_kernels.backends.xla.ordering import true_after
 from pallas_kernels.dispatch import Request
 from pallas_kernels.target import Target
-from pallas_kernels.task import Arrays, Task, add
+from pallas_kernels.task import Arrays, Task, add, wrap_int32
 
 Names = Sequence[Collection[str]]
+
+
+def _unfetched(job: Job) -> Job:
+    return job if job.is_cut_out else jax.tree.map(places.unfetched, job)
 
 
 def run(
@@ -33,7 +38,9 @@ def run(
 ) -> list[Arrays]:
     """Each job's results. Work on one layer starts only once the arrays in `after` are known."""
     jobs = [job.with_sum_axes(step) if UPDATE_NORM in job.results else job for job in jobs]
-    return primitive.stage(Updating(jobs, step, list(after)), request)
+    return places.in_device_memory(
+        primitive.stage(Updating(list(map(_unfetched, jobs)), step, list(after)), request)
+    )
 
 
 def total(jobs: Sequence[Job], request: Request) -> Arrays:
@@ -44,7 +51,7 @@ def total(jobs: Sequence[Job], request: Request) -> Arrays:
             "shard_map(check_vma=False) hide. Use check_vma=True, or say so with "
             "optax_ext.with_shardings(tx, jax.P()) if every device holds whole parameters."
         )
-    return primitive.stage(Summing([job.with_sum_axes() for job in jobs]), request)[0]
+    return primitive.stage(Summing([_unfetched(job).with_sum_axes() for job in jobs]), request)[0]
 
 
 @jax.tree_util.register_dataclass
@@ -59,6 +66,26 @@ class Updating:
         return dataclasses.replace(self, jobs=jobs), [job.results for job in jobs]
 
     def perform(self, request: Request, target: Target) -> list[Arrays]:
+        def on_device(number: int, job: Job, layer: jax.Array | None) -> Arrays:
+            step = self.step.of_jobs([number])._replace(layer=layer)
+            return Updating([job], step, [])._on_device(request, target)[0]
+
+        streamed = [i for i, job in enumerate(self.jobs) if streaming.is_streamed(job)]
+        results = streaming.update(
+            [self.jobs[i] for i in streamed], [functools.partial(on_device, i) for i in streamed]
+        )
+        by_number = dict(zip(streamed, results, strict=True))
+        if rest := [i for i in range(len(self.jobs)) if i not in by_number]:
+            jobs = [self.jobs[i] for i in rest]
+            step = self.step.of_jobs(rest) if streamed else self.step
+            results = Updating(places.in_device_memory(jobs), step, self.after)._on_device(
+                request, target
+            )
+            homes = [job.arrays for job in jobs]
+            by_number.update(zip(rest, places.back_in_memory_of(results, homes), strict=True))
+        return [by_number[number] for number in range(len(self.jobs))]
+
+    def _on_device(self, request: Request, target: Target) -> list[Arrays]:
         step = self._for_each_job()
         if step.layer is not None:
             step = step._replace(layer=xla.after(target, step.layer, self.after))
@@ -83,7 +110,12 @@ class Updating:
         if step.noise_key is None or not any(job.noisy for job in self.jobs):
             return step._replace(noise_key=None)
         positions = np.array([plan.position for plan in plans], np.int32)
-        return step._replace(noise_key=scramble(step.noise_key + positions))
+        keys = scramble(step.noise_key + positions)
+        if any(job.is_cut_out for job in self.jobs):
+            # The noise hashes key + index, so this gives a layer its indices in the whole leaf.
+            sizes = [x.runs_on.strides(x.local_shape)[0] * x.is_cut_out for x in self.jobs]
+            keys += step.layer * np.array(list(map(wrap_int32, sizes)), np.int32)
+        return step._replace(noise_key=keys)
 
 
 @jax.tree_util.register_dataclass
@@ -95,6 +127,14 @@ class Summing:
         return self, [self.jobs[0].results]
 
     def perform(self, request: Request, target: Target) -> list[Arrays]:
+        streamed = list(filter(streaming.is_streamed, self.jobs))
+        rest = places.in_device_memory([x for x in self.jobs if not streaming.is_streamed(x)])
+        sums = streaming.total(
+            streamed, lambda job, _: add(Summing([job])._on_device(request, target))
+        )
+        return [add([*sums, *Summing(rest)._on_device(request, target)])]
+
+    def _on_device(self, request: Request, target: Target) -> list[Arrays]:
         sums = []
         for group in _by_mesh(self.jobs):
             placement = group[min(group)].runs_on
@@ -108,7 +148,7 @@ class Summing:
                     out_specs=PartitionSpec(),
                 )
             )
-        return [add(sums)]
+        return sums
 
 
 def _by_mesh(jobs: Sequence[Job]) -> list[dict[int, Job]]:

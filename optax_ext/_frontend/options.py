@@ -14,7 +14,7 @@ from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.optax_internals import as_given
 from optax_ext._frontend.trees import PyTree, Tree
-from optax_ext.formats.storage import Storage
+from optax_ext.formats.storage import CODES, Storage
 from optax_ext.rules.base import Rule
 from pallas_kernels.dispatch import Request
 
@@ -104,9 +104,15 @@ class Settings(NamedTuple):
     seed: np.uint32 | jax.Array
     state_dtypes: PyTree
     """The option as it was given, which matters if it differs by leaf."""
+    against_int4: str | None
+    """What cannot train in 4 bits, if anything."""
 
     @classmethod
-    def of(cls, arguments: Arguments) -> "Settings":
+    def of(cls, arguments: Arguments, *, against_int4: str | None) -> "Settings":
+        if arguments["rounding"] == "nearest":
+            against_int4 = 'rounding="nearest"'
+        elif arguments.get("mu_dtype") is not None:
+            against_int4 = "a mu_dtype of its own"
         limits = {k: arguments[k] for k in ("clip_norm", "skip_above") if arguments[k] is not None}
         guards = Guards(
             skip_nonfinite=checks.flag("skip_nonfinite", arguments["skip_nonfinite"]),
@@ -114,11 +120,12 @@ class Settings(NamedTuple):
         )
         request = _checked_request(arguments["backend"], arguments["interpret"])
         return cls(
-            storage=_checked_storage(arguments),
+            storage=_checked_storage(arguments, against_int4),
             guards=guards,
             request=request,
             seed=checks.seed(arguments["seed"]),
             state_dtypes=arguments["state_dtype"],
+            against_int4=against_int4,
         )
 
     def storages(self, tree: Tree, params: PyTree) -> list[Storage]:
@@ -127,7 +134,7 @@ class Settings(NamedTuple):
             return [self.storage] * len(tree.leaves)
         dtypes = tree.option("state_dtype", self.state_dtypes, params)
         return [
-            _with_state_dtype(self.storage, f"state_dtype at {path}", dtype)
+            _with_state_dtype(self.storage, f"state_dtype at {path}", dtype, self.against_int4)
             for path, dtype in zip(tree.paths, dtypes, strict=True)
         ]
 
@@ -139,7 +146,7 @@ def _checked_request(backend: str, interpret: bool) -> Request:
     return Request(backend, bool(interpret))
 
 
-def _checked_storage(arguments: Arguments) -> Storage:
+def _checked_storage(arguments: Arguments, against_int4: str | None) -> Storage:
     def dtype(name: str, *allowed: str) -> str | None:
         return checks.dtype_name(name, arguments.get(name), *allowed)
 
@@ -155,11 +162,17 @@ def _checked_storage(arguments: Arguments) -> Storage:
     is_function = callable(given) and not isinstance(given, type)
     if is_function or not (given is None or jax.tree_util.all_leaves([given])):
         return storage
-    return _with_state_dtype(storage, "state_dtype", given)
+    return _with_state_dtype(storage, "state_dtype", given, against_int4)
 
 
-def _with_state_dtype(storage: Storage, option: str, given: object) -> Storage:
-    name = checks.dtype_name(option, given, "float32", "bfloat16", "int8")
+def _with_state_dtype(
+    storage: Storage, option: str, given: object, against_int4: str | None
+) -> Storage:
+    name = checks.dtype_name(option, given, "float32", "bfloat16", *CODES)
+    if name == "int4" and against_int4:
+        raise ValueError(
+            f'{option} is "int4", which does not train with {against_int4}. Use "int8".'
+        )
     if name == "int8" and not storage.stochastic:
         warnings.warn(
             'state_dtype="int8" does not train well with rounding="nearest", which loses the '

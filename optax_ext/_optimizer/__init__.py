@@ -26,6 +26,7 @@ from optax_ext.formats.floats import is_half
 from optax_ext.formats.storage import Storage
 from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import Rule, State
+from pallas_kernels import places
 from pallas_kernels.task import Arrays
 
 
@@ -82,8 +83,16 @@ class Optimizer(Transformation):
         ]
         counters = Counters(old.clock, [old.leaves[i].clock for i in positions], old.skipped)
         results, counters, verdict = advance(
-            options, driver.request, jobs, counters, self.hyper, rates, guards, self.settings.seed
+            options,
+            driver.request,
+            jax.tree.map(places.unfetched, jobs),
+            counters,
+            self.hyper,
+            rates,
+            guards,
+            self.settings.seed,
         )
+        results = places.in_device_memory(results)
 
         states = list(old.leaves)
         for position, result, clock in zip(positions, results, counters.leaves, strict=True):
@@ -131,7 +140,7 @@ class Optimizer(Transformation):
         if is_narrow and self.descent and storage.stochastic and not storage.master_weights:
             raise needs_params(f"Stochastic rounding of the 16-bit weight {path}")
         candidates = [np.dtype("float32")]
-        for slot in self.options.rule.slots:
+        for slot in (x for x in self.options.rule.slots if x.name in stored):
             dtype = jax.typeof(stored[slot.name]).dtype
             if dtype.kind == "c" or not dict(storage.slot_dtypes).get(slot.name):
                 candidates.append(dtype)
@@ -141,7 +150,7 @@ class Optimizer(Transformation):
 def optimizer(
     rule: Rule, arguments: Arguments, descent: Descent | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    settings = Settings.of(arguments)
+    settings = Settings.of(arguments, against_int4=rule.against_int4)
     flags = {k: checks.flag(k, arguments[k]) for k in ("maximize", "per_leaf_count", "lazy")}
     options = Options(rule, settings.storage, **flags)
     hyper = checked_hyperparameters(rule, arguments)

@@ -18,6 +18,7 @@ from optax_ext._optimizer.maths import DECAY, MASK, RATE
 from optax_ext._optimizer.state import Clock
 from optax_ext.rules.base import Rule
 from pallas_kernels.dispatch import Request
+from pallas_kernels.places import back_in_memory_of
 from pallas_kernels.task import Arrays, Scalars
 
 
@@ -88,4 +89,5 @@ def advance(
 
     counters = step.unless_skipped(Counters(shared._replace(count=count), clocks, old.skipped), old)
     counters = counters._replace(skipped=verdict.counted(old.skipped))
-    return work.run(jobs, step, request), counters, verdict
+    results = work.run(jobs, step, request)
+    return back_in_memory_of(results, [job.arrays for job in jobs]), counters, verdict

@@ -12,7 +12,7 @@ from optax_ext._driver.plan import is_trainable
 from optax_ext._driver.scalars import scalar_dtype
 from optax_ext._frontend.options import BY_LEAF, Options
 from optax_ext._frontend.trees import Leaf, PyTree, Tree
-from optax_ext.formats.storage import Storage, scale_name
+from optax_ext.formats.storage import CODES, Storage, scale_name
 from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import State
 from pallas_kernels.task import Arrays, Scalars
@@ -116,12 +116,15 @@ def check_kind(options: Options, state: State) -> None:
         absent = getattr(state, slot) is None
         if has_leaves and absent == getattr(rule, option):
             misfit(option, f"it has {'no' if absent else 'a'} {slot}")
+    check_meaning(state, options.storage, options.tags)
     state_dtype = options.storage.state_dtype
-    if state_dtype != BY_LEAF and (state.scales is None) == (state_dtype == "int8"):
-        misfit("state_dtype", "it holds floats" if state.scales is None else "it holds int8 codes")
+    if state_dtype != BY_LEAF and (state.scales is None) == (state_dtype in CODES):
+        misfit(
+            "state_dtype",
+            "it holds floats" if state.scales is None else "it holds int8 or int4 codes",
+        )
     if (state.leaf_count is None) == options.per_leaf_count and has_leaves:
         finding = "it has one count" if options.per_leaf_count else "each leaf has a count"
         misfit("per_leaf_count", finding)
-    check_meaning(state, options.storage, options.tags)
     if set(state.tallies or ()) != set(rule.tally_names):
         misfit("convention", f"it has the running products {sorted(state.tallies or ())}")

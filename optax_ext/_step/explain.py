@@ -9,6 +9,7 @@ import jax
 import optax
 from jax.sharding import AbstractMesh, Sharding
 
+from optax_ext._driver import streaming
 from optax_ext._driver.job import Job
 from optax_ext._driver.plan import is_trainable
 from optax_ext._driver.work import Updating
@@ -21,7 +22,7 @@ from optax_ext._step.recorded import accepted, applied
 from optax_ext._step.report import LeafReport, Report
 from optax_ext._step.step import step
 from optax_ext.formats.weight import PARAM, UPDATE
-from pallas_kernels import primitive, trust
+from pallas_kernels import places, primitive, trust
 from pallas_kernels.dispatch import Choice, foresee
 from pallas_kernels.graph import Graph, no_call
 from pallas_kernels.primitive import Staged
@@ -72,6 +73,26 @@ def _choice(
     return choice
 
 
+def _fetches(graph: Graph, tree: Tree) -> dict[str, str]:
+    """For each leaf that has arrays in host memory, how they reach the device."""
+    fetches = {}
+    for equation in filter(lambda x: x.name == primitive.NAME, graph.equations()):
+        for job in primitive.read(equation.params, equation.input_avals, equation.avals).work.jobs:
+            if job.is_cut_out or places.any_on_host(job):
+                reason = None if job.is_cut_out else streaming.against_layers(job)
+                fetches[job.plan.path] = f"whole, as {reason}" if reason else "a layer at a time"
+    fetched = {x for step in graph.steps if step.equation.name == "device_put" for x in step.inputs}
+    params, state = graph.inputs
+    weights = enumerate(Tree.of(params).leaves)
+    for position, node in (*weights, *zip(tree.owners(state), jax.tree.leaves(state), strict=True)):
+        if position is not None and node in fetched and places.is_on_host(node.aval):
+            fetches[tree.paths[position]] = (
+                "whole, as more reads it than this library's elementwise updates and the scans of "
+                "value_and_step"
+            )
+    return fetches
+
+
 def _staged_in(graph: Graph) -> list[Staged]:
     """Each equation of the primitive, with types in place of its arrays."""
 
@@ -119,6 +140,20 @@ def _leaves(
     return tuple(leaves)
 
 
+def _fresh_types(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
+    """`jax.eval_shape` alone would forget which arrays of the state are in host memory."""
+    fresh, state = jax.make_jaxpr(tx.init, return_shape=True)(params)
+    types, structure = jax.tree.flatten(state)
+
+    def placed(x: jax.ShapeDtypeStruct, kind: object) -> jax.ShapeDtypeStruct:
+        if not places.is_on_host(kind):
+            return x
+        sharding = x.sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+        return x.update(sharding=sharding.with_memory_kind("pinned_host"))
+
+    return jax.tree.unflatten(structure, map(placed, types, fresh.out_avals))
+
+
 def _as_gradients(params: PyTree) -> PyTree:
     return jax.tree.map(lambda x: None if is_inexact(x) and not is_trainable(x) else x, params)
 
@@ -127,6 +162,7 @@ def explain(
     tx: optax.GradientTransformation,
     params: PyTree,
     *,
+    state: PyTree = None,
     through: str = "step",
     shardings: PyTree = None,
     gradient_of: Callable[[PyTree], PyTree] | None = None,
@@ -141,6 +177,7 @@ def explain(
     Args:
         tx: Any Optax transformation.
         params: The parameters, as arrays or as `jax.ShapeDtypeStruct`s.
+        state: The state, in the same form. Pass it if it is in host memory and they are not.
         through: "step", or "update" for `tx.update` and `optax.apply_updates`, as a trainer
             calls them.
         shardings: As for `step`.
@@ -152,7 +189,9 @@ def explain(
 
     Returns:
         A report to print. Its `leaves` has each leaf's `path`, `shape`, `dtype`, `backend`,
-        `state_bytes` and `reason`. With `loss_of`, its `timings` has each leaf's `path`,
+        `state_bytes` and `reason`. Its `device_bytes` and `host_bytes` are those of the parameters
+        and the state in each kind of memory, summed over devices. Its `fetches` says by path how
+        the latter reach the device. With `loss_of`, its `timings` has each leaf's `path`,
         `is_early`, `saved_bytes` and `reason`, and its `saved_bytes` is their sum.
     """
     if checks.one_of("through", through, ("step", "update")) == "update" and shardings is not None:
@@ -167,14 +206,25 @@ def explain(
     def train_step(params: PyTree, state: PyTree) -> PyTree:
         update = functools.partial(apply, tx, state=state, params=params, **extra)
         if loss_of is None or through == "update":
-            return update((gradient_of or _as_gradients)(params))
-        trace = StepTrace(functools.partial(jax.value_and_grad(loss_of), params), update)
+            return update((gradient_of or _as_gradients)(places.in_device_memory(params)))
+        backward = jax.value_and_grad(loss_of)
+        trace = StepTrace(lambda: backward(places.in_device_memory(params)), update)
         plan = EarlyPlan(trace)
         timings[:] = map(plan.timing, plan.paths)
         return execute(trace, plan)
 
     tree = Tree.of(params)
     arrays = tree.build(x if is_array(x) else None for x in tree.leaves)
-    graph = Graph(train_step, arrays, jax.eval_shape(tx.init, arrays), opens=no_call, prunes=True)
+    state = _fresh_types(tx, arrays) if state is None else state
+    graph = Graph(train_step, arrays, state, opens=no_call, prunes=True)
     leaves = _leaves(tree, _staged_in(graph), _devices(tree, shardings), is_alone=not gradient_of)
-    return Report(leaves, tuple(timings))
+    sizes = collections.Counter[bool]()
+    for kind in (node.aval for node in jax.tree.leaves(graph.inputs)):
+        sizes[places.is_on_host(kind)] += kind.size * kind.dtype.itemsize
+    return Report(
+        leaves,
+        tuple(timings),
+        device_bytes=sizes[False],
+        host_bytes=sizes[True],
+        fetches=_fetches(graph, tree) if sizes[True] else {},
+    )

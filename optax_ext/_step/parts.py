@@ -9,7 +9,7 @@ from optax_ext._driver.listener import Listener, Part, is_heard, listening
 from optax_ext._frontend.optax_internals import being_mapped
 from optax_ext._frontend.options import BY_LEAF
 from optax_ext._frontend.trees import PyTree
-from optax_ext.formats.storage import Storage
+from optax_ext.formats.storage import CODES, Storage
 from optax_ext.formats.weight import MASTER
 from optax_ext.rules.base import State
 from pallas_kernels.task import Arrays
@@ -82,4 +82,4 @@ def has_scales_field(
     """Whether a fresh state has scales, which it has if any leaf asks for codes."""
     if storage.state_dtype == BY_LEAF and (states := mapped_states(owner, params)):
         return any(getattr(state, "scales", None) is not None for state in states)
-    return any(each.state_dtype == "int8" for each in (storage, *by_leaf))
+    return any(each.state_dtype in CODES for each in (storage, *by_leaf))

@@ -3,7 +3,7 @@
 import collections
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from optax_ext._step.early.plan import Timing
@@ -33,6 +33,10 @@ class Report:
 
     leaves: tuple[LeafReport, ...]
     timings: tuple[Timing, ...] = ()
+    device_bytes: int = 0
+    host_bytes: int = 0
+    fetches: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
+    """By path, how a leaf's arrays in host memory reach the device."""
 
     @property
     def saved_bytes(self) -> int:
@@ -66,8 +70,20 @@ class Report:
         )
         return ["", summary, *_table(rows)]
 
+    def _memory(self) -> list[str]:
+        groups = collections.defaultdict(list)
+        for path, how in self.fetches.items():
+            groups[how].append(path)
+        rows = [["leaves", "fetched"], *([_names(paths), how] for how, paths in groups.items())]
+        summary = (
+            f"The parameters and the state take {self.device_bytes:,} bytes on the device and "
+            f"{self.host_bytes:,} on the host"
+        )
+        return ["", summary, *_table(rows)]
+
     def __repr__(self) -> str:
-        return "\n".join(self._backends() + (self._early_updates() if self.timings else []))
+        early = self._early_updates() if self.timings else []
+        return "\n".join(self._backends() + early + (self._memory() if self.host_bytes else []))
 
 
 def _totals(entries: Sequence[LeafReport]) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from optax_ext._step.recorded import Call, applied
 from optax_ext._step.usage import request_of, usage_in
 from pallas_kernels.dispatch import Request
 from pallas_kernels.graph import Graph, no_call
+from pallas_kernels.places import in_device_memory, unfetched
 
 
 class Stepped(NamedTuple):
@@ -42,13 +43,13 @@ class TracedStep:
         )
 
     def _dense(self, grads: PyTree) -> dict[int, Leaf]:
-        return {i: x for i, x in enumerate(Tree.of(grads).leaves) if is_inexact(x)}
+        return {i: unfetched(x) for i, x in enumerate(Tree.of(grads).leaves) if is_inexact(x)}
 
     def call_with(self, grads: PyTree) -> Call:
         return dataclasses.replace(self._call, grads=self._prepare(grads))
 
     def _step(self, dense: dict[int, Leaf]) -> Stepped:
-        call = self.call_with(self._grads.filled(dense))
+        call = self.call_with(self._grads.filled(in_device_memory(dense)))
         recorded = call.update()
         self.request = request_of(recorded.records)
         self.lazy = {path for record in recorded.records for path in record.lazy}

@@ -35,6 +35,7 @@ MODES: dict[str, tuple[str, dict[str, PyTree], float]] = {
     "6 bytes": ("bfloat16", {"master_weights": None, "state_dtype": "bfloat16"}, 0.25),
     "8 bytes": ("bfloat16", {"master_weights": "int16", "state_dtype": "bfloat16"}, 0.05),
     "5 bytes": ("bfloat16", {"master_weights": "int8", "state_dtype": "int8"}, 0.5),
+    "3 bytes": ("bfloat16", {"master_weights": None, "state_dtype": "int4"}, 1.0),
 }
 
 

@@ -57,6 +57,13 @@ def largest_finite(bits: jax.Array, tile: Tile) -> jax.Array:
     return jnp.maximum(tile.block_max(bits + octave), octave) - octave
 
 
+def near_root(bound: jax.Array | None) -> jax.Array:
+    """The bits of a power of two close to the bound's square root, or of 1."""
+    if bound is None:
+        return jnp.int32(ONE)
+    return ((to_bits(bound) >> 1) + (ONE >> 1)) & INFINITY
+
+
 straight_through = with_slope(lambda _: 1)
 """Differentiates a rounding as the identity, as JAX does a conversion."""
 

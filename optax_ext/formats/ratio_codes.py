@@ -11,7 +11,6 @@ import jax.numpy as jnp
 
 from optax_ext.formats.base import Encoded, MaybeArray
 from optax_ext.formats.bits import (
-    INFINITY,
     MAGNITUDE,
     MANTISSA,
     ONE,
@@ -19,6 +18,7 @@ from optax_ext.formats.bits import (
     dither,
     from_bits,
     largest_finite,
+    near_root,
     to_bits,
 )
 from pallas_kernels.task import Tile
@@ -28,13 +28,6 @@ _HEADROOM = 2 << MANTISSA  # A block's largest ratio is scaled into [4, 8).
 _TWO = ONE + (1 << MANTISSA)  # Codes count from here, as it has no bit in common with them.
 _NOT_FINITE = -128
 _WIDEST_SCALE = 100
-
-
-def _unit(bound: MaybeArray) -> jax.Array:
-    """The bits of a power of two close to the bound's square root, or of 1."""
-    if bound is None:
-        return jnp.int32(ONE)
-    return ((to_bits(bound) >> 1) + (ONE >> 1)) & INFINITY
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,12 +42,12 @@ class RatioCodes:
         code = stored.astype(jnp.int32)
         normal = from_bits((jnp.abs(code) << _DROPPED) + (ONE - (1 << MANTISSA)))
         factor = from_bits(tile.spread((scale.astype(jnp.int32) << MANTISSA) + (ONE - _HEADROOM)))
-        signed_unit = from_bits(_unit(bound) | (code & ~MAGNITUDE))
+        signed_unit = from_bits(near_root(bound) | (code & ~MAGNITUDE))
         x = jnp.minimum(normal * (2 * factor) - factor, normal * factor) * signed_unit
         return jnp.where(code == _NOT_FINITE, jnp.float32(jnp.nan), x)
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
-        ratio = jnp.abs(x) * from_bits(2 * ONE - _unit(bound))
+        ratio = jnp.abs(x) * from_bits(2 * ONE - near_root(bound))
         # One step is added so that rounding up cannot leave the codes.
         largest = largest_finite(to_bits(ratio), tile) + (1 << _DROPPED)
         scale = jnp.maximum((largest - ONE) >> MANTISSA, -_WIDEST_SCALE)

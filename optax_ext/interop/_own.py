@@ -78,7 +78,10 @@ def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
         check_continues(name, history, param, slots, like_optax=rule.couples_complex_parts)
         formats = storages[name].formats(rule, param.shape, param.dtype, str(name))
         homes = in_device_memory(fresh.stored)
-        moments = {slot: placed_like(x, homes[slot]) for slot, x in history.moments.items()}
+        moments = {
+            slot: placed_like(x, homes.get(slot, homes[slots[0]]))
+            for slot, x in history.moments.items()
+        }
         own = fresh.clock and clock(history, history.updates, fresh.clock)
         return LeafState(fresh.stored | recode.encoded(formats, moments), own)
 

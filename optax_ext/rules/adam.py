@@ -40,6 +40,10 @@ class Adam(Rule):
         return {"convention": "optax"} if self._corrects_before_maximum else {}
 
     @property
+    def against_int4(self) -> str | None:
+        return "amsgrad=True" if self.amsgrad else None
+
+    @property
     def couples_complex_parts(self) -> bool:
         return self.convention == "optax"
 

@@ -70,6 +70,11 @@ class Rule:
         return {}
 
     @property
+    def against_int4(self) -> str | None:
+        """What keeps it from training in 4 bits, which take a signed slot and its bound."""
+        return type(self).__name__
+
+    @property
     def couples_complex_parts(self) -> bool:
         """Whether a complex gradient's square is |g|², rather than that of each part."""
         return False

@@ -16,7 +16,7 @@ from optax_ext._step import metrics
 from optax_ext._step.traced import TracedStep
 from optax_ext._step.usage import is_half_weight, warn_of_lost_steps
 from optax_ext.formats.weight import PARAM, UPDATE
-from pallas_kernels.places import split_like
+from pallas_kernels import places
 from pallas_kernels.task import Arrays
 
 
@@ -31,7 +31,9 @@ class Ending(NamedTuple):
 
 def _typed_like(x: Leaf, like: Leaf) -> Leaf:
     """Both branches must return the same types, but Optax widens a moment to its gradient."""
-    return split_like(jnp.asarray(x, jax.typeof(like).dtype), like) if is_inexact(like) else x
+    return (
+        places.split_like(jnp.asarray(x, jax.typeof(like).dtype), like) if is_inexact(like) else x
+    )
 
 
 class Gate:
@@ -52,7 +54,15 @@ class Gate:
         untouched: Callable[[], dict[int, jax.Array]] = dict,
     ) -> Ending:
         """`untouched` says which leaves, or which of their rows, stay as they are even so."""
-        return lax.cond(is_open, lambda: self._step(grads, untouched()), lambda: self._wait(grads))
+        old = Ending(self._unmoved(), self._inner.call_with(grads).state)
+        homes = jax.tree.map(places.unfetched, old)
+        # What lies in host memory has to leave the branches there.
+        ending = lax.cond(
+            is_open,
+            lambda: places.back_in_memory_of(self._step(grads, untouched()), homes),
+            lambda: places.back_in_memory_of(self._wait(grads), homes),
+        )
+        return places.in_device_memory(ending)
 
     def _unmoved(self) -> dict[int, Arrays]:
         driver = self._driver

@@ -5,7 +5,6 @@ jobs whose gradient comes straight from a scan, and `loop` rebuilds that scan wi
 it. `execution` then runs everything else as it was traced.
 """
 
-import functools
 import inspect
 import warnings
 from collections.abc import Callable
@@ -22,6 +21,7 @@ from optax_ext._step.early.plan import UNKNOWN_FORM, EarlyPlan
 from optax_ext._step.early.trace import StepTrace
 from optax_ext._step.step import step, step_with_metrics
 from pallas_kernels.jax_internals import MOVED
+from pallas_kernels.places import in_device_memory
 
 
 def _warn_of_misdirected(loss_fn: Callable[..., PyTree], extra: Extra) -> None:
@@ -81,7 +81,9 @@ def value_and_step(
         params: PyTree, state: PyTree, *args: object, **extra: PyTree
     ) -> tuple[PyTree, ...]:
         _warn_of_misdirected(loss_fn, extra)
-        backward = functools.partial(value_and_grad, params, *args)
+
+        def backward() -> PyTree:
+            return value_and_grad(in_device_memory(params), *args)
 
         def update(grads: PyTree) -> tuple[PyTree, ...]:
             return apply(tx, grads, state, params, **extra)

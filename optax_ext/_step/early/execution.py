@@ -10,6 +10,7 @@ from optax_ext._step.early.loop import Loop, values_of
 from optax_ext._step.early.plan import Batch, EarlyPlan, Use
 from optax_ext._step.early.trace import StepTrace
 from pallas_kernels.graph import Step
+from pallas_kernels.places import back_in_memory_of
 from pallas_kernels.task import Arrays, add
 
 
@@ -55,6 +56,7 @@ class _Execution:
         numbers = self._ordinary(batch)
         rest = values_of([batch.jobs[number] for number in numbers])
         written = work.run(rest, values_of(batch.scalars).of_jobs(numbers), batch.request)
+        written = back_in_memory_of(written, [job.arrays for job in rest])
         results = dict(zip(numbers, written, strict=True))
         for number in range(len(batch.jobs)):
             use = Use(batch, number)

@@ -1,4 +1,6 @@
-"""A backward scan, rebuilt so that each layer's gradient goes straight into its jobs."""
+"""A scan, rebuilt so that each layer's gradient goes straight into its jobs, and so that it fetches
+from host memory one layer at a time.
+"""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
@@ -7,12 +9,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_ext._driver import work
+from optax_ext._driver import streaming, work
 from optax_ext._driver.job import Job
 from optax_ext._frontend.trees import PyTree, is_inexact
 from optax_ext._step.early.plan import Batch, LoopPlan, Use
+from optax_ext._step.early.trace import fetch_of
 from pallas_kernels.graph import Node, Step
-from pallas_kernels.places import fenced
+from pallas_kernels.places import any_on_host, fenced, is_on_host
 from pallas_kernels.task import Arrays
 
 
@@ -27,14 +30,13 @@ def _by_batch(uses: Sequence[Use]) -> dict[Batch, list[Use]]:
     return groups
 
 
-def _layer_gradient(path: Sequence[Node], outputs: Sequence[jax.Array]) -> jax.Array:
-    """A result of the scan's body, after all that lies between the scan and the job."""
-    source, *conversions = path
-    grad = outputs[source.position][None]
-    for node in conversions:
-        if node.step and node.operation != "sharding_constraint":  # That may split the layers.
-            (grad,) = node.step.equation.run(grad)
-    return grad
+def _along(path: Sequence[Node], layer: jax.Array) -> jax.Array:
+    """A layer of the first node, after the conversions that lead to the last."""
+    for node in path[1:]:
+        # A constraint may split the layers, and the layer is on the device already.
+        if node.step and node.operation not in ("sharding_constraint", "device_put"):
+            (layer,) = node.step.equation.run(layer)
+    return layer
 
 
 def _layer_job(use: Use, gradients: Mapping[Node, jax.Array], written: Arrays) -> Job:
@@ -61,18 +63,26 @@ def _update_layer(
     gradients: Mapping[Node, jax.Array],
     stored: Mapping[Use, Arrays],
     *,
+    fetched: Mapping[Node, jax.Array],
     after: Sequence[jax.Array],
 ) -> list[Arrays]:
-    """The stacked arrays of each job, with this layer updated."""
+    """The stacked arrays of each job, with this layer updated. It is `fetched` from the host."""
+
+    def job_of(use: Use) -> Job:
+        job = _layer_job(use, gradients, stored[use])
+        if not any_on_host(job):
+            return job
+        arrays = {k: fetched.get(use.job.arrays[k], x) for k, x in job.arrays.items()}
+        return streaming.cut_out(streaming.layer_of(dataclasses.replace(job, arrays=arrays), layer))
+
     written = dict(stored)
+    floats = [x for x in after if is_inexact(x) and not jax.typeof(x).sharding.mesh.explicit_axes]
     for batch, uses in _by_batch(list(stored)).items():
-        own = [_layer_job(use, gradients, stored[use]) for use in uses]
+        jobs = list(map(job_of, uses))
         scalars = values_of(batch.scalars).of_jobs([use.number for use in uses])
-        floats = [
-            x for x in after if is_inexact(x) and not jax.typeof(x).sharding.mesh.explicit_axes
-        ]
-        results = work.run(own, scalars._replace(layer=layer), batch.request, after=floats)
-        written.update(zip(uses, results, strict=True))
+        results = work.run(jobs, scalars._replace(layer=layer), batch.request, after=floats)
+        for use, job, own in zip(uses, jobs, results, strict=True):
+            written[use] = streaming.with_layer(stored[use], own, layer) if job.is_cut_out else own
     return list(written.values())
 
 
@@ -107,28 +117,46 @@ class Loop:
         sliced = inputs[scan.constants + scan.carries :]
         overwritten = [{k: use.job.arrays[k] for k in use.job.results} for use in updates]
         paths = {use.path[-1]: use.path for use in (*readings, *updates)}
+        fetches = {node: path for node in sliced if (path := fetch_of(node))}
+        read = [path[0] for path in fetches.values()]
+        read += jax.tree.leaves([use.job.arrays for use in updates])
+        on_host = [node for node in dict.fromkeys(read) if is_on_host(node.value)]
 
-        def run_layer(carried: PyTree, layer: jax.Array) -> PyTree:
-            carry, arrays = carried
+        def run_layer(carried: PyTree, layers: tuple[jax.Array, jax.Array]) -> PyTree:
+            carry, arrays, ahead = carried
+            layer, following = layers
             # A layer is read before it is updated. Read from the old array, it would cost a copy.
             current = dict(zip(jax.tree.leaves(overwritten), jax.tree.leaves(arrays), strict=True))
-            stacks = (current.get(node, node.value) for node in sliced)
-            slices = [lax.dynamic_index_in_dim(x, layer, keepdims=False) for x in stacks]
-            outputs = scan.body(*constants, *carry, *slices)
+            fetched = dict(zip(on_host, ahead, strict=True))
+            ahead = streaming.layer_of([current.get(x, x.value) for x in on_host], following)
+
+            def sliced_from(node: Node) -> jax.Array:
+                if path := fetches.get(node):
+                    return _along(path, fetched[path[0]])[0]
+                stack = current.get(node, node.value)
+                return lax.dynamic_index_in_dim(stack, layer, keepdims=False)
+
+            outputs = scan.body(*constants, *carry, *map(sliced_from, sliced))
             carry = list(outputs[: scan.carries])
             stacked = [outputs[node.position] for node in kept]
-            grads = [_layer_gradient(path, outputs) for path in paths.values()]
+            grads = [_along(path, outputs[path[0].position][None]) for path in paths.values()]
 
             # Without the barrier, XLA may read a weight after its update, and so has to copy it.
-            carry, stacked, grads, arrays = fenced((carry, stacked, grads, arrays))
+            carry, stacked, grads, arrays, ahead = fenced((carry, stacked, grads, arrays, ahead))
             gradients = dict(zip(paths, grads, strict=True))
             stored = dict(zip(updates, arrays, strict=True))
-            arrays = _update_layer(layer, gradients, stored, after=(*carry, *stacked, *grads))
-            return (carry, arrays), (stacked, _read_layer(readings, gradients))
+            after = *carry, *stacked, *grads
+            arrays = _update_layer(layer, gradients, stored, fetched=fetched, after=after)
+            return (carry, arrays, ahead), (stacked, _read_layer(readings, gradients))
 
-        layers = jnp.arange(scan.options["length"], dtype=jnp.int32)
-        first = list(first_carry), values_of(overwritten)
-        (carry, arrays), (stacked, sums) = lax.scan(run_layer, first, layers, **scan.options)
+        last, is_reversed = scan.options["length"] - 1, scan.options["reverse"]
+        layers = jnp.arange(last + 1, dtype=jnp.int32)
+        following = jnp.clip(layers + (-1 if is_reversed else 1), 0, last)
+        ahead = streaming.layer_of(values_of(on_host), last if is_reversed else 0)
+        first = list(first_carry), values_of(overwritten), ahead
+        (carry, arrays, _), (stacked, sums) = lax.scan(
+            run_layer, first, (layers, following), **scan.options
+        )
         self.written.update(zip(updates, arrays, strict=True))
         self.sums.update(zip(_by_batch(readings), jax.tree.map(jnp.sum, sums), strict=True))
         return carry, stacked

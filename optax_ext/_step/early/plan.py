@@ -11,7 +11,7 @@ from optax_ext._driver.body import UPDATE_NORM
 from optax_ext._driver.job import Job
 from optax_ext._driver.scalars import StepScalars
 from optax_ext._driver.work import Updating
-from optax_ext._step.early.trace import StepTrace
+from optax_ext._step.early.trace import StepTrace, fetch_of
 from optax_ext.formats.storage import is_scale
 from pallas_kernels import primitive
 from pallas_kernels.graph import HANDS_ON, Node, Step
@@ -115,7 +115,12 @@ class EarlyPlan:
         for source, reason in self._reasons.items():
             if reason is None and source.step:
                 early[source.step].append(source)
-        self.loops = {step: self._loop(step, sources, early) for step, sources in early.items()}
+        rebuilt = dict.fromkeys([*early, *filter(self._slices_host_memory, self.steps)])
+        self.loops = {step: self._loop(step, early.get(step, ()), early) for step in rebuilt}
+
+    def _slices_host_memory(self, step: Step) -> bool:
+        scan = self._scan(step) if step.equation.name == "scan" else None
+        return scan is not None and any(map(fetch_of, step.inputs[scan.constants + scan.carries :]))
 
     def _scan(self, step: Step) -> Scan | None:
         return scan_of(step.equation, [node.aval for node in step.inputs])

@@ -6,12 +6,19 @@ from optax_ext._frontend.trees import PyTree, Tree
 from pallas_kernels import primitive
 from pallas_kernels.graph import HANDS_ON, Graph, Node
 from pallas_kernels.jax_internals.jaxprs import Equation
-from pallas_kernels.places import fenced
+from pallas_kernels.places import fenced, is_on_host
+
+
+def fetch_of(node: Node) -> list[Node]:
+    """The nodes that lead here from an array in host memory, if it is that array's copy."""
+    path = node.path(HANDS_ON | {"device_put"})
+    on_host = [i for i, x in enumerate(path) if is_on_host(x.aval)]
+    return path[on_host[-1] :] if on_host else []
 
 
 def _is_worth_opening(call: Equation) -> bool:
     names = {x.name for x in call.walk() if x.callee is None}
-    is_wanted = bool(names & {"scan", primitive.NAME}) or names <= HANDS_ON
+    is_wanted = bool(names & {"scan", primitive.NAME}) or names <= HANDS_ON | {"device_put"}
     return is_wanted and call.name != "custom_jvp_call"
 
 
@@ -35,7 +42,7 @@ class StepTrace(Graph):
     def open(self, call: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
         """Like `jax.checkpoint` itself, keeps XLA from reusing what is to be computed again."""
         if call.params.get("prevent_cse") and call.params.get("differentiated"):
-            computed = list(dict.fromkeys(x for x in inputs if x.step))
+            computed = list(dict.fromkeys(x for x in inputs if x.step and not fetch_of(x)))
             barrier = Equation(
                 name="optimization_barrier",
                 params={},

@@ -72,7 +72,7 @@ class _Fused(Transformation):
         ):
             state = CodedFuseState(**state._asdict(), scales=self._placeholder_scales(params))
         narrowing = self.narrowing(tree, params)
-        return narrowing.narrowed(state) if narrowing else state
+        return narrowing.narrowed(state, tree) if narrowing else state
 
     def _placeholder_scales(self, params: PyTree) -> dict[str, PyTree]:
         """Empty, unless `optax.tree.map_params` asks which fields mirror the parameters."""
@@ -131,4 +131,5 @@ def fuse(
         >>> print(params, optax_ext.get_masters(tx, state, params))
         [1] [0.999]
     """
-    return _Fused(tx=checks.transformation(tx), settings=Settings.of(locals())).for_optax()
+    settings = Settings.of(locals(), against_int4="fuse, which knows no meaning of its arrays")
+    return _Fused(tx=checks.transformation(tx), settings=settings).for_optax()

@@ -13,6 +13,7 @@ import optax
 from optax_ext._driver import recode
 from optax_ext._driver.fields import by_name, fresh_field
 from optax_ext._driver.fit import misfit
+from optax_ext._driver.fresh import made_near
 from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree
 from optax_ext._step.masters import FreshEntries
 from optax_ext._step.parts import replace
@@ -23,6 +24,7 @@ from optax_ext.formats.storage import Formats, Storage, scale_name
 from optax_ext.formats.weight import WeightFormat
 from optax_ext.rules.base import Slot
 from optax_ext.wrappers.visible import wide
+from pallas_kernels.places import fenced
 
 
 class FuseState(NamedTuple):
@@ -82,7 +84,8 @@ def stored_as(dtype: np.dtype, x: jax.Array) -> Stored:
     """Rounds to nearest."""
     if dtype != _CODES.dtype:
         return Stored(x.astype(dtype))
-    return Stored(None).replaced_from(recode.encoded(_CODED, {_SLOT: x}), _SLOT)
+    # XLA would spend minutes on encoding a fresh state's zeros while it compiles.
+    return Stored(None).replaced_from(recode.encoded(_CODED, {_SLOT: fenced(x)}), _SLOT)
 
 
 def _label(field: str, leaf: Name) -> str:
@@ -132,10 +135,13 @@ class Narrowing:
                 dtype = None if is_copy else storages[position].narrow_dtype(kind.shape)
                 self._dtypes[name] = jnp.dtype(dtype or "float32")
 
-    def narrowed(self, state: State) -> State:
+    def narrowed(self, state: State, params: Tree) -> State:
         """A fresh state, whose inner state is still as `init` made it."""
         values = Tree.of(state.inner_state).by_name
-        entries = {name: stored_as(dtype, values[name]) for name, dtype in self._dtypes.items()}
+        entries = {}
+        for name, dtype in self._dtypes.items():
+            param = params.leaves[self._fresh.like_parameter[name][0]]
+            entries[name] = made_near(param, functools.partial(stored_as, dtype), values[name])
         if isinstance(state, FuseState):
             return with_entries(state, state.inner_state, entries)
         fields = {self._field(name) for name, x in entries.items() if x.scale is not None}

@@ -1,0 +1,132 @@
+"""Arrays in host memory pass through the device a layer at a time, and give the same results."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optax_ext
+from benchmarks.compiled import kernels, peak_bytes, update_and_apply
+from benchmarks.models import Model
+from benchmarks.offloaded import host_bytes, offloaded_init, offloaded_step
+from benchmarks.storage import FIVE_BYTES, THREE_BYTES
+from tests.helpers import HOST_RESULTS, assert_same_up_to_ties, memory, on_host, random_tree
+
+pytestmark = HOST_RESULTS
+
+SHAPES = {"w": (4, 64, 64), "gain": (4, 64), "head": (64, 96)}
+INPUT = np.random.default_rng(0).normal(size=(8, 64)).astype("float32")
+OPTIMIZERS = {
+    "adamw": optax_ext.adamw(0.01, clip_norm=0.1),
+    "5 bytes": optax_ext.adamw(0.01, clip_norm=0.1, **FIVE_BYTES),
+    "3 bytes": optax_ext.adamw(0.01, **THREE_BYTES),
+    "fuse": optax_ext.fuse(optax.lion(0.01), **FIVE_BYTES),
+    "accumulate": optax_ext.accumulate(optax_ext.adamw(0.01, clip_norm=0.1), 2),
+}
+
+
+def loss(params, x):
+    def layer(x, weights):
+        return jnp.tanh(x @ weights[0]) * weights[1][None], None
+
+    x, _ = jax.lax.scan(
+        jax.checkpoint(layer), x.astype(jnp.bfloat16), (params["w"], params["gain"])
+    )
+    return jnp.mean((x @ params["head"]).astype(jnp.float32) ** 2)
+
+
+def train_step(tx, route):
+    def train(params, state, x):
+        if route == "value_and_step":
+            return optax_ext.value_and_step(loss, tx)(params, state, x)[1:]
+        apply = optax_ext.step if route == "step" else update_and_apply
+        return apply(tx, jax.grad(loss)(params, x), state, params)
+
+    return jax.jit(train)
+
+
+@pytest.mark.parametrize(
+    ("name", "route", "weights_too"),
+    [
+        *((name, "value_and_step", True) for name in OPTIMIZERS),
+        ("5 bytes", "value_and_step", False),
+        *((name, "update", False) for name in ("5 bytes", "fuse", "accumulate")),
+        *((name, "step", False) for name in ("adamw", "3 bytes")),
+    ],
+)
+def test_the_results_equal_those_on_the_device(name, route, weights_too):
+    tx, params = OPTIMIZERS[name], random_tree(SHAPES, "bfloat16", 0)
+    x, train = INPUT, train_step(tx, route)
+    expected = params, tx.init(params)
+    actual = on_host(params) if weights_too else params, tx.init(on_host(params))
+    for _ in range(2):
+        expected, actual = train(*expected, x), train(*actual, x)
+    assert memory(actual[0]) == {"pinned_host" if weights_too else "device"}
+    assert memory(actual[1]) == {"pinned_host"}
+    assert not np.array_equal(expected[0]["w"], params["w"])
+    assert_same_up_to_ties(actual, expected)
+
+
+def test_weights_that_the_loss_casts_are_still_fetched_by_layer():
+    tx, params = OPTIMIZERS["adamw"], random_tree(SHAPES, "float32", 0)
+    x = INPUT
+
+    def casting(params):
+        return loss(optax.tree.cast(params, jnp.bfloat16), x)
+
+    train = jax.jit(optax_ext.value_and_step(casting, tx))
+    assert_same_up_to_ties(*(train(own, tx.init(own)) for own in (on_host(params), params)))
+    report = optax_ext.explain(tx, on_host(params), loss_of=casting)
+    assert report.fetches["['w']"] == "a layer at a time"
+
+
+def test_explain_counts_both_memories_and_says_what_is_fetched_whole():
+    tx, params = OPTIMIZERS["5 bytes"], random_tree(SHAPES, "bfloat16", 0)
+    state = tx.init(on_host(params))
+    report = optax_ext.explain(tx, params, state=state)
+    arrays = jax.tree.leaves((params, state))
+    assert report.host_bytes == sum(x.nbytes for x in arrays if memory(x) == {"pinned_host"})
+    assert report.device_bytes == sum(x.nbytes for x in arrays) - report.host_bytes
+    assert report.fetches["['w']"] == "a layer at a time"
+    assert "no stack of layers" in report.fetches["['head']"]
+    assert f"{report.host_bytes:,} on the host" in repr(report)
+    assert optax_ext.explain(tx, params).host_bytes == 0
+
+    trusting = optax_ext.fuse(optax.lamb(0.01))
+    report = optax_ext.explain(trusting, params, state=trusting.init(on_host(params)))
+    assert report.fetches["['w']"].startswith("whole, as more reads it")
+
+
+LAYERS, WIDTH = 32, 2048
+DEEP = Model(
+    {"w": (LAYERS, WIDTH, WIDTH), "gain": (LAYERS, WIDTH), "head": (WIDTH, 96)},
+    jax.ShapeDtypeStruct((8, WIDTH), jnp.float32),
+    loss,
+)
+_STEP = functools.partial(offloaded_step, model=DEEP)
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize(
+    ("name", "build", "on_device", "stored"),
+    [
+        ("5 bytes", functools.partial(_STEP, early=False), 4.6, 3.1),
+        ("5 bytes", functools.partial(_STEP, early=True), 2.6, 3.1),
+        ("5 bytes", functools.partial(_STEP, early=True, weights_on_host=True), 0.7, 5.15),
+        ("accumulate", functools.partial(_STEP, early=True, weights_on_host=True), 2, 18.1),
+    ],
+)
+def test_an_h100_holds_a_few_layers_and_the_host_no_copy(name, build, on_device, stored):
+    program = build(OPTIMIZERS[name])
+    assert kernels(program)
+    assert peak_bytes(program) < on_device * LAYERS * WIDTH**2
+    assert host_bytes(program) < stored * LAYERS * WIDTH**2
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("name", ["adamw", "5 bytes", "fuse", "accumulate"])
+def test_making_the_state_needs_a_few_layers_of_the_device(name):
+    assert peak_bytes(offloaded_init(OPTIMIZERS[name], DEEP)) < 0.7 * LAYERS * WIDTH**2

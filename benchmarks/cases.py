@@ -115,6 +115,24 @@ def _compact(shapes: trees.Shapes, storage: dict[str, Any]) -> Contenders:
     }
 
 
+def _three_bytes_beside_five(shapes: trees.Shapes) -> Contenders:
+    contenders = _compact(shapes, COMPACT["5 bytes"])
+    ours = optax_ext.adamw(RATE, **COMPACT["3 bytes"])
+    arrays = random_arrays(shapes, "bfloat16")
+    return contenders | {"optax_ext 3 bytes": _contender(optax_ext.step, ours, *arrays)}
+
+
+def _muon(shapes: trees.Shapes) -> Contenders:
+    arrays = random_arrays(shapes, "float32")
+    contenders: Contenders = {
+        "optax": _contender(update_and_apply, optax.contrib.muon(RATE), *arrays),
+        "optax_ext": _contender(update_and_apply, optax_ext.muon(RATE, matrices=True), *arrays),
+    }
+    if torch_is_usable():
+        contenders["torch"] = TorchContender("Muon", {"lr": RATE, "weight_decay": 0}, *arrays)
+    return contenders
+
+
 def _behind_optaxs_clip(shapes: trees.Shapes) -> Contenders:
     arrays, ours = random_arrays(shapes, "float32"), clipped(optax_ext.adamw(RATE))
     return {
@@ -240,6 +258,8 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
     for tree, shapes in large.items():
         for mode, storage in COMPACT.items():
             yield f"{tree}, {mode}", bind(_compact, shapes, storage)
+    yield "GPT-2, 3 bytes beside 5", bind(_three_bytes_beside_five, trees.GPT2)
+    yield "3 of GPT-2's layers, Muon", bind(_muon, trees.GPT2_LAYER_MATRICES * 3)
     yield "GPT-2, a window of 4", bind(_window, trees.GPT2, 4)
     for name, tx in FUSED.items():
         yield f"GPT-2, fused {name}", bind(_fused, trees.GPT2, tx, beside_own=name == "adamw")

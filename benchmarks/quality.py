@@ -6,8 +6,9 @@ Run it from the repository's root: python -m benchmarks.quality
 import argparse
 import functools
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,31 +16,56 @@ import optax
 
 import optax_ext
 from benchmarks.machine import RESULTS, describe
-from benchmarks.storage import COMPACT
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES
 from examples import train_lm
 
 SEEDS, EVALUATIONS, PEAK_RATE = (0, 1, 2), 10, 1e-3
-MODES: dict[str, tuple[str, Any]] = {
-    "Optax, float32": ("float32", optax.adamw),
-    "Optax, bfloat16": ("bfloat16", optax.adamw),
-    **{
-        name: ("bfloat16", functools.partial(optax_ext.adamw, **storage))
-        for name, storage in COMPACT.items()
+
+
+class Mode(NamedTuple):
+    dtype: str
+    factory: Callable[[optax.Schedule], optax.GradientTransformation]
+    peak: float = PEAK_RATE
+
+
+def _adamw(storage: dict[str, Any], peak: float = PEAK_RATE) -> Mode:
+    return Mode("bfloat16", functools.partial(optax_ext.adamw, **storage), peak)
+
+
+def _fused_lion(**storage: str) -> Mode:
+    return Mode("bfloat16", lambda rate: optax_ext.fuse(optax.lion(rate), **storage), _LION)
+
+
+_LION = train_lm.PEAK_RATES["lion"]
+_MUON = train_lm.PEAK_RATES["muon"]
+SUITES = {
+    "adamw": {
+        "Optax, float32": Mode("float32", optax.adamw),
+        "Optax, bfloat16": Mode("bfloat16", optax.adamw),
+        "8 bytes": _adamw(EIGHT_BYTES),
+        "5 bytes": _adamw(FIVE_BYTES),
+    },
+    "int4": {
+        "Optax, float32": Mode("float32", optax.adamw),
+        "3 bytes": _adamw(THREE_BYTES),
+        "Optax, float32, at 3e-3": Mode("float32", optax.adamw, 3e-3),
+        "3 bytes, at 3e-3": _adamw(THREE_BYTES, 3e-3),
+    },
+    "muon": {
+        "Optax, float32": Mode("float32", optax.contrib.muon, _MUON),
+        "bfloat16, 8-bit momentum": Mode(
+            "bfloat16",
+            functools.partial(optax_ext.muon, matrices=train_lm.is_matrix, state_dtype="int8"),
+            _MUON,
+        ),
+    },
+    "lion": {
+        "Optax, float32": Mode("float32", optax.lion, _LION),
+        "Optax, bfloat16": Mode("bfloat16", optax.lion, _LION),
+        "fused, bfloat16": _fused_lion(),
+        "fused, bfloat16, 8-bit state": _fused_lion(state_dtype="int8"),
     },
 }
-
-
-def fused_modes(name: str) -> dict[str, tuple[str, Any]]:
-    factory, _ = train_lm.FUSED[name]
-    return {
-        "Optax, float32": ("float32", factory),
-        "Optax, bfloat16": ("bfloat16", factory),
-        "fused, bfloat16": ("bfloat16", lambda rate: optax_ext.fuse(factory(rate))),
-        "fused, bfloat16, 8-bit state": (
-            "bfloat16",
-            lambda rate: optax_ext.fuse(factory(rate), state_dtype="int8"),
-        ),
-    }
 
 
 def curves(dtype: str, factory: Any, peak: float, steps: int) -> list[list[float]]:
@@ -64,16 +90,14 @@ def curves(dtype: str, factory: Any, peak: float, steps: int) -> list[list[float
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=1000)
-    parser.add_argument("--optimizer", choices=train_lm.FUSED, help="default: AdamW")
+    parser.add_argument("--optimizer", choices=SUITES, default="adamw")
     parser.add_argument("--output", type=Path, help="default: in benchmarks/results")
     args = parser.parse_args()
-    modes, peak, stem = MODES, PEAK_RATE, "quality"
-    if fused := args.optimizer:
-        modes, peak, stem = fused_modes(fused), train_lm.FUSED[fused][1], f"quality_{fused}"
+    stem = "quality" if args.optimizer == "adamw" else f"quality_{args.optimizer}"
     args.output = args.output or RESULTS / f"{stem}.json"
     losses = {}
-    for name, (dtype, factory) in modes.items():
-        losses[name] = curves(dtype, factory, peak, args.steps)
+    for name, mode in SUITES[args.optimizer].items():
+        losses[name] = curves(*mode, args.steps)
         print(f"{name}: {[curve[-1] for curve in losses[name]]}", flush=True)
     report = {"machine": describe(), "steps": args.steps, "validation_loss": losses}
     args.output.write_text(json.dumps(report, indent=1) + "\n")

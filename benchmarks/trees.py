@@ -20,3 +20,4 @@ LLAMA_1B: Shapes = [(128256, 2048), *_LLAMA_BLOCK * 16, (2048,)]
 SMALL_LEAVES: Shapes = [(64, 64), (64,)] * 500
 LARGE_LEAF: Shapes = [(16384, 4096)]
 TABLE: Shapes = [(1_000_000, 64)]
+GPT2_LAYER_MATRICES: Shapes = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]

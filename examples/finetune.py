@@ -25,16 +25,17 @@ from tqdm import trange
 import optax_ext
 
 # The options of each --storage. All but the first keep the weights in bfloat16.
-STORAGE: dict[str, dict[str, str]] = {
+STORAGE: dict[str, dict[str, Any]] = {
     "float32": {},
     "master": {"master_weights": "float32"},
     "8-bytes": {"master_weights": "int16", "state_dtype": "bfloat16"},
     "5-bytes": {"master_weights": "int8", "state_dtype": "int8"},
+    "3-bytes": {"master_weights": None, "state_dtype": "int4"},
 }
 RATES = {"adamw": 2e-4, "lion": 4e-5, "muon": 1e-3, "optax-adamw": 2e-4}
 HELD_OUT_BATCHES = 8
 # A run can be resumed with other values of these.
-FREE_OPTIONS = ("checkpoint", "export", "ordinary", "save_every", "stop_at")
+FREE_OPTIONS = ("checkpoint", "export", "offload", "ordinary", "save_every", "stop_at")
 
 
 def token_rows(text: str, tokenizer: Tokenizer, length: int) -> np.ndarray:
@@ -76,21 +77,21 @@ def optimizer(args: argparse.Namespace, model: Llama) -> optax.GradientTransform
     options = {"clip_norm": args.clip_norm, **STORAGE[args.storage]}
     if args.optimizer == "adamw":
         return optax_ext.adamw(rate, lr_scale=scales, **options)
+    if args.optimizer == "muon":
+        others = optax_ext.adamw(
+            lambda count: rate(count) * RATES["adamw"] / RATES["muon"],
+            lr_scale=lambda params: jax.tree.map(lambda _, scale: scale, params, scales),
+            **STORAGE[args.storage],
+        )
+        # The checkpoint keeps PyTorch's layout, in which the outputs come before the inputs.
+        matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
+        matrices = functools.partial(jax.tree.map, lambda x: matrix if x.ndim == 3 else False)
+        return optax_ext.muon(rate, matrices=matrices, others=others, lr_scale=scales, **options)
     by_layer = optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales))
-    if args.optimizer == "optax-adamw":
-        clip = optax.clip_by_global_norm(args.clip_norm) if args.clip_norm else optax.identity()
-        return optax.chain(clip, optax.adamw(rate), by_layer)
     if args.optimizer == "lion":
         return optax_ext.fuse(optax.chain(optax.lion(rate), by_layer), **options)
-    stacked_matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
-    muon = optax.contrib.muon(
-        rate,
-        adam_learning_rate=lambda count: rate(count) * RATES["adamw"] / RATES["muon"],
-        muon_weight_dimension_numbers=functools.partial(
-            jax.tree.map, lambda x: stacked_matrix if x.ndim == 3 else None
-        ),
-    )
-    return optax_ext.fuse(optax.chain(muon, by_layer), **options)
+    clip = optax.clip_by_global_norm(args.clip_norm) if args.clip_norm else optax.identity()
+    return optax.chain(clip, optax.adamw(rate), by_layer)
 
 
 def make_train_step(
@@ -105,15 +106,19 @@ def make_train_step(
 
 
 def start(
-    folder: Path, model: Llama, tx: optax.GradientTransformation, dtype: str
+    folder: Path, model: Llama, tx: optax.GradientTransformation, dtype: str, *, offload: str | None
 ) -> tuple[Params, Any]:
     """The pretrained weights and a fresh state, which keeps the digits that `dtype` lacks."""
+    device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+    home = device.with_memory_kind("pinned_host") if offload else device
     weights = pretrained.read_weights(folder, model)
-    params = jax.tree.map(lambda x: jnp.array(x, dtype), weights)
+    params = jax.tree.map(lambda x: jax.device_put(x.astype(dtype), home), weights)
     if dtype in ("float32", weights["norm"].dtype):
         del weights
-        return params, tx.init(params)
-    return optax_ext.set_masters(tx, tx.init(params), params, weights)
+        state = tx.init(params)  # It lies where the weights do.
+    else:
+        params, state = optax_ext.set_masters(tx, tx.init(params), params, weights)
+    return jax.device_put(params, device) if offload == "state" else params, state
 
 
 def fixed_options(args: argparse.Namespace) -> dict[str, str]:
@@ -128,6 +133,10 @@ def save(args: argparse.Namespace, run: Any, step: int) -> None:
     partial.replace(args.checkpoint)
 
 
+def placed_type(x: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding)
+
+
 def resume(args: argparse.Namespace, like: Any) -> tuple[Any, int]:
     with safetensors.safe_open(args.checkpoint, "numpy") as file:
         saved = file.metadata() or {}
@@ -138,7 +147,7 @@ def resume(args: argparse.Namespace, like: Any) -> tuple[Any, int]:
                     f"{args.checkpoint} was made with --{option} {saved.get(name)}, not {value}."
                 )
         run = jax.tree.map_with_path(
-            lambda k, _: jnp.array(file.get_tensor(jax.tree_util.keystr(k))), like
+            lambda k, x: jax.device_put(file.get_tensor(jax.tree_util.keystr(k)), x.sharding), like
         )
     return run, int(saved["step"])
 
@@ -169,6 +178,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--layer-decay", type=float, default=0.98, help="each layer's rate, to the next one's")
     add("--clip-norm", type=float, help="without --accumulate, it takes a second backward pass")
     add("--ordinary", action="store_true", help="store all gradients, and then update")
+    add(
+        "--offload", choices=("state", "all"), help="keep this in host memory; all adds the weights"
+    )
     add("--checkpoint", type=Path, help="save here, and resume if the file exists")
     add("--save-every", type=int, default=10, help="steps between two checkpoints")
     add("--stop-at", type=int, help="end after this step, to resume later")
@@ -183,6 +195,12 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--export would overwrite the model; pass another folder")
     if args.optimizer == "optax-adamw":
         args.storage, args.ordinary = "float32", True
+    if args.storage == "3-bytes" and args.optimizer != "adamw":
+        parser.error("only adamw trains in 3-bytes; pass --storage 5-bytes")
+    if args.offload and args.optimizer == "optax-adamw":
+        parser.error("Optax cannot --offload; pass another --optimizer")
+    if args.offload == "all" and args.ordinary:
+        parser.error("--ordinary needs the weights on the device; pass --offload state")
     return args
 
 
@@ -215,26 +233,36 @@ def main() -> None:
         if args.accumulate > 1:
             sum_dtype = "bfloat16" if "state_dtype" in STORAGE[args.storage] else None
             tx = optax_ext.accumulate(tx, args.accumulate, weighted=True, sum_dtype=sum_dtype)
-        params, state = start(folder, model, tx, dtype)
+        params, state = start(folder, model, tx, dtype, offload=args.offload)
     except (pretrained.UnreadableModel, json.JSONDecodeError, safetensors.SafetensorError) as error:
         sys.exit(f"Cannot read the model {args.model}: {error}.")
     first_step = 0
     if args.checkpoint and args.checkpoint.exists():
-        params, state = jax.eval_shape(lambda *run: run, params, state)  # This frees them.
+        params, state = jax.tree.map(placed_type, (params, state))  # This frees them.
         (params, state), first_step = resume(args, (params, state))
         print(f"Resumed at step {first_step}.")
 
     def weight_of(batch: np.ndarray) -> dict[str, int]:
         return {"batch_weight": count_targets(batch)} if args.accumulate > 1 else {}
 
+    @jax.jit
+    def evaluate(params: Params, state: Any, batch: jax.Array) -> jax.Array:
+        if args.offload != "all":
+            return model.loss(params, batch)
+        # Of a step, this keeps only the forward pass, which fetches one layer at a time.
+        weight = {"batch_weight": 1} if args.accumulate > 1 else {}
+        return train_step(params, state, batch, **weight)[0]
+
     def held_out_loss() -> float:
-        losses = [evaluate(params, batch) for batch in held_out]
+        losses = [evaluate(params, state, batch) for batch in held_out]
         return np.average(losses, weights=[count_targets(batch) for batch in held_out])
 
     loss_of = None if args.ordinary else lambda params: model.loss(params, held_out[0])
-    print(optax_ext.explain(tx, params, loss_of=loss_of, **weight_of(held_out[0])), flush=True)
+    print(
+        optax_ext.explain(tx, params, state=state, loss_of=loss_of, **weight_of(held_out[0])),
+        flush=True,
+    )
     train_step = make_train_step(model, tx, ordinary=args.ordinary)
-    evaluate = jax.jit(model.loss)
     before = held_out_loss()
     last_step = min(args.stop_at or args.steps, args.steps)
     seconds = []

@@ -17,8 +17,7 @@ import optax_ext
 
 CONTEXT, BATCH, WIDTH, LAYERS = 64, 16, 128, 2
 SHORTEST_TEXT, STEPS_IN_A_SAVE = 20 * CONTEXT, 100
-# Optax's optimizers that --optimizer offers, each with a peak rate that suits it.
-FUSED = {"muon": (optax.contrib.muon, 1e-2), "lion": (optax.lion, 5e-4)}
+PEAK_RATES = {"adamw": 3e-3, "muon": 1e-2, "lion": 5e-4}
 
 Loss = Callable[[Any, jax.Array], jax.Array]
 
@@ -83,13 +82,20 @@ def schedule(steps: int, peak: float = 3e-3) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 10, steps)
 
 
+def is_matrix(params: Any) -> Any:
+    """Muon is for the matrices within the blocks. AdamW takes the embeddings and the head."""
+    return jax.tree.map_with_path(lambda path, x: path[0].key == "blocks" and x.ndim == 2, params)
+
+
 def optimizer(name: str, steps: int) -> optax.GradientTransformation:
-    if name not in FUSED:
-        return optax_ext.adamw(schedule(steps), amsgrad=True, clip_norm=1.0)
-    factory, peak = FUSED[name]
+    rate = schedule(steps, PEAK_RATES[name])
+    if name == "adamw":
+        return optax_ext.adamw(rate, amsgrad=True, clip_norm=1.0)
+    if name == "muon":
+        return optax_ext.muon(rate, matrices=is_matrix, state_dtype="int8", clip_norm=1.0)
     # An injected rate is one that the metrics can report.
-    injected = optax.inject_hyperparams(lambda learning_rate: factory(learning_rate))
-    return optax_ext.fuse(injected(schedule(steps, peak)), clip_norm=1.0)
+    lion = optax.inject_hyperparams(lambda learning_rate: optax.lion(learning_rate))
+    return optax_ext.fuse(lion(rate), clip_norm=1.0)
 
 
 def make_train_step(tx: optax.GradientTransformation, loss: Loss) -> Any:
@@ -114,9 +120,7 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace, byte
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="default: Python's own manual")
     add("--steps", type=int, default=600, metavar="N")
-    add(
-        "--optimizer", choices=["adamw", *FUSED], default="adamw", help="muon and lion use bfloat16"
-    )
+    add("--optimizer", choices=PEAK_RATES, default="adamw", help="muon and lion use bfloat16")
     add("--accumulate", type=int, default=1, metavar="N", help="batches in each step")
     add("--checkpoint", type=Path, metavar="FILE", help="save here, and resume if it exists")
     args = parser.parse_args()
@@ -138,7 +142,7 @@ def main() -> None:
 
     parser, args, text = parse_arguments()
     (train, held_out), (params, loss) = split(text), build()
-    params = optax.tree.cast(params, jnp.bfloat16 if args.optimizer in FUSED else None)
+    params = optax.tree.cast(params, None if args.optimizer == "adamw" else jnp.bfloat16)
     tx = optimizer(args.optimizer, args.steps)
     tx = optax_ext.accumulate(tx, args.accumulate) if args.accumulate > 1 else tx
     report = optax_ext.explain(tx, params)

@@ -1,6 +1,7 @@
-"""Fused Adam, AdamW, AMSGrad and Adadelta as Optax gradient transformations."""
+"""Fused Adam, AdamW, AMSGrad, Adadelta and Muon as Optax gradient transformations."""
 
 from optax_ext._frontend.row_grad import RowGrad
+from optax_ext._muon import muon
 from optax_ext._step.early import value_and_step
 from optax_ext._step.explain import explain
 from optax_ext._step.masters import get_masters, set_masters
@@ -21,6 +22,7 @@ __all__ = [
     "explain",
     "fuse",
     "get_masters",
+    "muon",
     "scale_by_adadelta",
     "scale_by_adam",
     "set_masters",

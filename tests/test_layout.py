@@ -15,6 +15,7 @@ LAYERS = [
     "_optimizer",
     "wrappers",
     "aliases",
+    "_muon",
     "interop",
     "flax",
     "check",

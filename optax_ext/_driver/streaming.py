@@ -115,6 +115,6 @@ def total(jobs: Sequence[Job], perform: Perform) -> list[Arrays]:
             sums.append(perform(places.in_device_memory(job), None))
         else:
             layers = jnp.arange(job.plan.shape[0], dtype=jnp.int32)
-            each = lax.map(lambda i, job=job: perform(cut_out(layer_of(job, i)), i), layers)  # type: ignore[misc]
+            each = lax.map(lambda i, job=job: perform(cut_out(layer_of(job, i)), i), layers)
             sums.append(jax.tree.map(jnp.sum, each))
     return sums

@@ -56,7 +56,8 @@ class Transformation:
         return state
 
     def _update(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> PyTree:
-        new = self.drive(*places.in_device_memory((grads, state, params)), extra)
+        fetched = places.in_device_memory({"grads": grads, "state": state, "params": params})
+        new = self.drive(**fetched, extra=extra)
         return places.back_in_memory_of(new[:2], (grads if params is None else params, state))
 
     def update(

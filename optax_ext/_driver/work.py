@@ -111,7 +111,7 @@ class Updating:
             return step._replace(noise_key=None)
         positions = np.array([plan.position for plan in plans], np.int32)
         keys = scramble(step.noise_key + positions)
-        if any(job.is_cut_out for job in self.jobs):
+        if step.layer is not None and any(job.is_cut_out for job in self.jobs):
             # The noise hashes key + index, so this gives a layer its indices in the whole leaf.
             sizes = [x.runs_on.strides(x.local_shape)[0] * x.is_cut_out for x in self.jobs]
             keys += step.layer * np.array(list(map(wrap_int32, sizes)), np.int32)

@@ -59,7 +59,8 @@ def fitted(box: PyTree, like: PyTree) -> PyTree:
     """
     if not is_box(box):
         return box
-    shape, own = getattr(_content(like), "shape", ()), getattr(_content(box), "shape", None)
+    shape: tuple[int, ...] = getattr(_content(like), "shape", ())
+    own: tuple[int, ...] | None = getattr(_content(box), "shape", None)
     if own is None and is_variable(box):
         box, own = box.replace(jnp.zeros((), bool)), ()
     if own is None or own == shape:

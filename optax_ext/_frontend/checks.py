@@ -35,7 +35,7 @@ def dtype_name(name: str, value: object, *allowed: str) -> str | None:
 
 def scalar(name: str, value: object) -> Number:
     """A real scalar: a Python number if the host holds it, else the array."""
-    if jax.export.is_symbolic_dim(value):
+    if jax.export.is_symbolic_dim(value):  # type: ignore[arg-type]
         return jnp.asarray(value)
     if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
         raise TypeError(f"{name} must be a number, not {value!r}.")

@@ -12,7 +12,9 @@ import optax
 
 Factory = TypeVar("Factory", bound=Callable[..., object])
 
-_TREE_OPTIONS = {"mask", "weight_decay_mask", "lr_scale", "state_dtype"}
+_TREE_OPTIONS = {"mask", "weight_decay_mask", "lr_scale", "state_dtype", "matrices"}
+DIMENSION_NUMBERS: Any = getattr(optax.contrib, "MuonDimensionNumbers", ())
+"""For `isinstance`. Optax 0.2.5 has no such class."""
 
 
 def being_mapped() -> tuple[optax.TransformInitFn, Any] | None:
@@ -63,6 +65,8 @@ class _Signature(inspect.Signature):
         for name in bound.arguments.keys() & _TREE_OPTIONS:
             if callable(option := bound.arguments[name]) and not _is_schedule(option):
                 bound.arguments[name] = _Kept(option)
+        if steps := self.parameters.get("ns_steps"):  # It would become an array.
+            bound.arguments[steps.name] = _Kept(bound.arguments.get(steps.name, steps.default))
         return bound
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 from optax_ext._frontend.boxes import unwrapped
-from optax_ext._frontend.optax_internals import as_given
+from optax_ext._frontend.optax_internals import DIMENSION_NUMBERS, as_given
 from optax_ext._frontend.row_grad import RowGrad
 
 PyTree = Any
@@ -24,7 +24,7 @@ class Mismatch(ValueError):
 
 
 def _is_leaf(x: PyTree) -> bool:
-    return x is None or isinstance(x, RowGrad)
+    return x is None or isinstance(x, (RowGrad, DIMENSION_NUMBERS))
 
 
 def _is_absent(x: PyTree) -> bool:

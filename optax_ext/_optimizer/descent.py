@@ -48,8 +48,9 @@ class Descent:
         rate, decay = arguments["learning_rate"], arguments["weight_decay"]
         decay = checked("weight_decay", 0 if decay is None else decay)
         mask_name = "mask" if "mask" in arguments else "weight_decay_mask"
+        ascent = "To ascend, pass maximize=True." if "maximize" in arguments else ""
         return cls(
-            learning_rate=checked("learning_rate", rate, "To ascend, pass maximize=True."),
+            learning_rate=checked("learning_rate", rate, ascent),
             weight_decay=decay if isinstance(decay, jax.Array) or decay else None,
             mask=arguments[mask_name],
             lr_scale=arguments["lr_scale"],

@@ -19,7 +19,7 @@ from optax_ext._frontend.optax_internals import injected_rate
 from optax_ext._frontend.options import Guards
 from optax_ext._frontend.trees import Leaf, Mismatch, PyTree, is_array
 from optax_ext._step.masters import read_masters
-from optax_ext._step.parts import Kind, find, is_own, is_rule_state, is_scaler, is_window
+from optax_ext._step.parts import Kind, find, is_muon, is_own, is_rule_state, is_scaler, is_window
 from optax_ext._step.recorded import Call, Recorded
 from optax_ext.formats.weight import WeightFormat
 from pallas_kernels.dispatch import Request
@@ -91,7 +91,8 @@ def _recorded_rates(state: PyTree, records: Sequence[Record]) -> Sequence[Number
 
 def rates_used(old: PyTree, new: PyTree, records: Sequence[Record]) -> tuple[jax.Array, ...]:
     """Those that can be known, in the order of the chain's states."""
-    if (is_own(old) or is_window(old) or is_scaler(old)) and (own := _recorded_rates(old, records)):
+    is_ours = any(kind(old) for kind in (is_own, is_window, is_scaler, is_muon))
+    if is_ours and (own := _recorded_rates(old, records)):
         return tuple(map(_as_rate, own))
     if is_array(rate := injected_rate(new)):
         return rates_used(old.inner_state, new.inner_state, records) or (_as_rate(rate),)

@@ -26,6 +26,7 @@ is_own = _having("master", "skipped", "tags")
 is_rule_state = _having("master", "leaf_count")
 is_window = _having("spoiled", "skipped_windows")
 is_weighted = _having("spoiled", "total_weight")
+is_muon = _having("matrices", "others")
 is_scaler = _having("loss_scale", "overflows")
 
 

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext._frontend.boxes import is_box, unwrapped
-from optax_ext._frontend.trees import Leaf, PyTree, Tree
+from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, float_leaves
+from optax_ext._muon.momentum import MomentumState
 from optax_ext._step.parts import find, is_own, is_scaler, is_weighted, is_window
 from optax_ext.interop._history import Run, check_shape
 from optax_ext.interop._reshaping import grown
@@ -55,8 +56,18 @@ Entries = dict[Label, list[PyTree]]
 
 
 def is_optax(node: PyTree) -> bool:
+    """Whether this is an optimizer's state that holds its moments as plain trees of floats."""
     kinds = optax.ScaleByAdamState, optax.ScaleByAmsgradState, optax.ScaleByAdaDeltaState
-    return isinstance(node, kinds)
+    return isinstance(node, (*kinds, optax.contrib.MuonState, MomentumState))
+
+
+def slots_of(node: PyTree) -> dict[str, PyTree]:
+    return {k: tree for k, tree in node._asdict().items() if k not in ("count", "ns_coeffs")}
+
+
+def moment_names(node: PyTree) -> list[Name]:
+    """The leaves for which such a state holds moments."""
+    return list(float_leaves(next(iter(slots_of(node).values()))))
 
 
 def is_clock(node: PyTree) -> bool:
@@ -92,7 +103,7 @@ def map_entries(
                 fields[name] = map_entries(function, getattr(node, name), per_leaf, inside)
             return node._replace(**fields)
         if is_optax(node):
-            label = label._replace(kind=(type(node), *Tree.of(node[-1]).names))
+            label = label._replace(kind=(type(node), *moment_names(node)))
         return function(label._replace(kind=(type(node),)) if is_clock(node) else label, node)
 
     return jax.tree.map_with_path(visit, state, is_leaf=lambda x: is_whole(x) or is_box(x))
@@ -161,10 +172,11 @@ def carry_over(
         if offered[label] and not is_own(node):
             old = jax.tree.leaves_with_path(offered[label].pop(0))
             new, structure = jax.tree.flatten(node)
-            return structure.unflatten(
+            copies = [
                 copied(label, f"{label}{jax.tree_util.keystr(path)}", x, like)
                 for (path, x), like in zip(old, new, strict=True)
-            )
+            ]
+            return jax.tree.unflatten(structure, copies)
         if not (source is None or _is_optional(label, node) or label.field in common):
             raise ValueError(
                 f"The old state lacks {label}, which the new chain needs. {_BUILD_ALIKE}"

@@ -111,7 +111,7 @@ def from_optax(state: PyTree, tx: optax.GradientTransformation, params: PyTree) 
     """
     if not any(is_optax(nodes[0]) for nodes in entries(state).values()):
         raise ValueError(
-            "The Optax state holds no Adam, AMSGrad or Adadelta state. Pass one that does."
+            "The Optax state holds no Adam, AMSGrad, Adadelta or Muon state. Pass one that does."
         )
     fresh = Fresh(tx, where_the_state_is(params, state), needs_own=False)
     return _continued(state, {}, fresh, params, is_foreign=True)

@@ -1,4 +1,4 @@
-"""Reads a run out of Optax's Adam, AMSGrad and Adadelta states, and writes one in."""
+"""Reads a run out of Optax's Adam, AMSGrad and Adadelta and out of any Muon, and writes one in."""
 
 import warnings
 from collections.abc import Container, Mapping
@@ -9,7 +9,15 @@ import numpy as np
 
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves
-from optax_ext.interop._chains import Label, entries, is_clock, is_optax, map_entries
+from optax_ext.interop._chains import (
+    Label,
+    entries,
+    is_clock,
+    is_optax,
+    map_entries,
+    moment_names,
+    slots_of,
+)
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
 from pallas_kernels.places import placed_like
 
@@ -19,10 +27,6 @@ _ONE_COUNT = (
 )
 
 
-def _slots(node: PyTree) -> dict[str, PyTree]:
-    return {field: tree for field, tree in node._asdict().items() if field != "count"}
-
-
 def read_optax(state: PyTree, left_alone: Container[Label] = ()) -> Run:
     labelled = ((label, x) for label, nodes in entries(state).items() for x in nodes)
     nodes = [x for label, x in labelled if not is_optax(x) or label not in left_alone]
@@ -30,7 +34,7 @@ def read_optax(state: PyTree, left_alone: Container[Label] = ()) -> Run:
     position, run = max((int(node.count) for node in nodes if is_clock(node)), default=0), {}
     for node in filter(is_optax, nodes):
         count = int(node.count) if "count" in node._fields else position
-        slots = {slot: float_leaves(tree) for slot, tree in _slots(node).items()}
+        slots = {slot: float_leaves(tree) for slot, tree in slots_of(node).items()}
         for name in set[Name]().union(*slots.values()):
             if name in run:
                 raise ValueError(
@@ -47,17 +51,17 @@ def write_optax(fresh: PyTree, run: Run, params: PyTree, left_alone: Container[L
     def fill(label: Label, node: PyTree) -> PyTree:
         if not is_optax(node) or label in left_alone:
             return node
-        mine, fields = {name: run[name] for name in float_leaves(node[-1]) if name in run}, {}
+        mine, fields = {name: run[name] for name in moment_names(node) if name in run}, {}
         for name, history in mine.items():
-            check_continues(name, history, weights[name], _slots(node), like_optax=True)
-        for slot, zeros in _slots(node).items():
+            check_continues(name, history, weights[name], slots_of(node), like_optax=True)
+        for slot, zeros in slots_of(node).items():
             tree = Tree.of(zeros)
             fields[slot] = tree.build(
                 placed_like(jnp.array(mine[k].moments[slot], x.dtype), x) if k in mine else x
                 for k, x in tree.by_name.items()
             )
         if mine and "count" in node._fields:
-            check_one_count(mine, float_leaves(node[-1]), _ONE_COUNT)
+            check_one_count(mine, moment_names(node), _ONE_COUNT)
             fields["count"] = jnp.int32(max(history.steps for history in mine.values()))
         return node._replace(**fields)
 

@@ -43,7 +43,9 @@ def placed_as_before(new: PyTree, old: PyTree) -> PyTree:
 
     def place(name: Name, x: Leaf) -> Leaf:
         home = homes.get(name)
-        is_alike = is_concrete(x) and is_concrete(home) and x.shape == np.shape(home)
+        is_alike = (
+            is_concrete(x) and is_concrete(home) and np.shape(x) == getattr(home, "shape", None)
+        )
         return placed_like(x, home) if is_alike else x
 
     tree = Tree.of(new)

@@ -1,16 +1,28 @@
-"""From and to the `state_dict()` of PyTorch's Adam, AdamW and Adadelta."""
+"""From and to the `state_dict()` of PyTorch's Adam, AdamW and Adadelta, and from Muon's."""
 
 import copy
-from collections.abc import Callable
+import dataclasses
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 
+import jax
 import numpy as np
 import optax
 
 from optax_ext._frontend.trees import Name, PyTree, float_leaves
 from optax_ext.interop._chains import carry_over
-from optax_ext.interop._history import SAME_ALGORITHM, History, check_continues, check_same_entries
+from optax_ext.interop._history import (
+    SAME_ALGORITHM,
+    History,
+    Run,
+    check_continues,
+    check_same_entries,
+)
 from optax_ext.interop._naming import Names, Naming, StateDict, Transposed, to_numpy
+from optax_ext.interop._optax import read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
+from optax_ext.wrappers.fuse.state import with_codes_like, without_codes
+from pallas_kernels.places import placed_like
 
 _ENTRIES = {
     "mu": "exp_avg",
@@ -54,29 +66,13 @@ def _locate(state_dict: StateDict, naming: Naming) -> dict[Name, tuple[int | str
     return {leaf: place for leaf, place in places.items() if place}
 
 
-def from_torch(
-    state_dict: StateDict,
-    tx: optax.GradientTransformation,
-    params: PyTree,
-    *,
-    names: Names = None,
-    transposed: Transposed = (),
-) -> PyTree:
-    """The state of `tx` that continues a PyTorch run. Hyperparameters come from `tx` alone.
+def _is_of_muon(state_dict: StateDict) -> bool:
+    return any("ns_steps" in group for group in state_dict.get("param_groups", ()))
 
-    Args:
-        state_dict: The PyTorch optimizer's `state_dict()`, with tensors or NumPy arrays.
-        tx: The transformation to continue with.
-        params: The parameters, as they are at this point of the run.
-        names: From a leaf's name, such as "dense/kernel", to the parameter's index in the
-            PyTorch optimizer, or to its name if that was built from `named_parameters()`.
-            A leaf that is left out has its own name, with dots for slashes. A tuple of keys,
-            such as `("dense", "kernel")`, names a leaf too.
-        transposed: The leaves whose axes PyTorch has in reverse. Or a dict from a leaf's name to
-            the `axes` for which the leaf is `np.transpose(tensor, axes)`.
-    """
-    fresh = Fresh(tx, params)
-    naming = Naming(params, fresh.optimizers, names, transposed)
+
+def _read(state_dict: StateDict, naming: Naming, slots: Mapping[Name, Sequence[str]]) -> Run:
+    is_muon = _is_of_muon(state_dict)
+    keys = {"mu": "momentum_buffer"} if is_muon else _ENTRIES
     places = _locate(state_dict, naming)
     saved = {str(index): entries for index, entries in state_dict["state"].items()}
     if extra := saved.keys() - {str(index) for index, _ in places.values()}:
@@ -86,18 +82,72 @@ def from_torch(
     updates = {index: int(to_numpy(entries.get("step", 0))) for index, entries in saved.items()}
     steps, run = max(updates.values(), default=0), {}
     for leaf, (index, _) in places.items():
-        slots, what = fresh.slots(leaf), f"state[{index}]"
+        what = f"state[{index}]"
         if entries := saved.get(str(index)):
-            expected = ["step", *(_ENTRIES[slot] for slot in slots)]
+            expected = [keys[slot] for slot in slots[leaf]] + ([] if is_muon else ["step"])
             check_same_entries(f"{what}, for {leaf},", entries, expected, SAME_ALGORITHM)
             moments = {
-                slot: naming.inward(leaf, f"{what}[{_ENTRIES[slot]!r}]", entries[_ENTRIES[slot]])
-                for slot in slots
+                slot: naming.inward(leaf, f"{what}[{keys[slot]!r}]", entries[keys[slot]])
+                for slot in slots[leaf]
             }
         else:  # PyTorch makes a parameter's state when it first has a gradient.
-            moments = {slot: naming.zeros(leaf) for slot in slots}
+            moments = {slot: naming.zeros(leaf) for slot in slots[leaf]}
         run[leaf] = History(moments, updates.get(str(index), 0), steps)
-    return carry_over(None, fresh.filled(run), run)
+    return run
+
+
+def from_torch(
+    state_dict: StateDict | Sequence[StateDict],
+    tx: optax.GradientTransformation,
+    params: PyTree,
+    *,
+    names: Names = None,
+    transposed: Transposed = (),
+) -> PyTree:
+    """The state of `tx` that continues a PyTorch run. Hyperparameters come from `tx` alone.
+
+    Args:
+        state_dict: The PyTorch optimizer's `state_dict()`, with tensors or NumPy arrays. For
+            `muon`, pass a list of Muon's and of that of the other leaves' optimizer. PyTorch's
+            Muon counts no steps, so its schedule continues at the other's count.
+        tx: The transformation to continue with.
+        params: The parameters, as they are at this point of the run.
+        names: From a leaf's name, such as "dense/kernel", to the parameter's index in the
+            PyTorch optimizer, or to its name if that was built from `named_parameters()`.
+            A leaf that is left out has its own name, with dots for slashes. A tuple of keys,
+            such as `("dense", "kernel")`, names a leaf too.
+        transposed: The leaves whose axes PyTorch has in reverse. Or a dict from a leaf's name to
+            the `axes` for which the leaf is `np.transpose(tensor, axes)`.
+    """
+    given = [state_dict] if isinstance(state_dict, Mapping) else list(state_dict)
+    by_kind = {_is_of_muon(x): x for x in given}
+    if len(by_kind) < len(given):
+        raise ValueError("Pass one state_dict, or one of Muon and one of another optimizer.")
+    fresh = Fresh(tx, params, needs_own=True not in by_kind)
+    blank = read_optax(without_codes(fresh.state))
+    matrices = {name: ["mu"] for name, x in blank.items() if list(x.moments) == ["mu"]}
+    rest = {name: fresh.slots(name) for name in fresh.optimizers}
+    runs: dict[bool, Run] = {}
+    for is_muon, slots in ((True, matrices), (False, rest)):
+        if is_muon in by_kind:
+            runs[is_muon] = _read(by_kind[is_muon], Naming(params, slots, names, transposed), slots)
+        elif slots:
+            warnings.warn(
+                f"{min(slots)} and the leaves like it start fresh. To continue them, pass a list "
+                "of the state_dicts of Muon and of the other optimizer.",
+                stacklevel=2,
+            )
+    run = runs.get(False, {})
+    steps = max((x.steps for x in run.values()), default=0)
+    momenta = {
+        name: dataclasses.replace(x, updates=steps, steps=steps)
+        for name, x in runs.get(True, {}).items()
+    }
+    state = carry_over(None, fresh.filled(run), run)
+    if not momenta:
+        return state
+    state = with_codes_like(write_optax(without_codes(state), momenta, params, ()), state)
+    return jax.tree.map(placed_like, state, fresh.state)
 
 
 def to_torch(

@@ -72,7 +72,8 @@ def _update_layer(
         job = _layer_job(use, gradients, stored[use])
         if not any_on_host(job):
             return job
-        arrays = {k: fetched.get(use.job.arrays[k], x) for k, x in job.arrays.items()}
+        nodes: dict[str, Node] = use.job.arrays  # type: ignore[assignment]
+        arrays = {name: fetched.get(nodes[name], x) for name, x in job.arrays.items()}
         return streaming.cut_out(streaming.layer_of(dataclasses.replace(job, arrays=arrays), layer))
 
     written = dict(stored)

@@ -12,7 +12,7 @@ from optax_ext.formats.floats import is_half
 from optax_ext.wrappers.fuse.program import ON_BOOLEANS, ON_FLOATS, Instruction, Program
 from pallas_kernels.graph import REARRANGES, Node
 
-_STORES_ITS_RESULT = {None, "dot_general", "while", "scan", "cond"}
+_STORES_ITS_RESULT = {None, "dot_general", "while", "scan", "cond", "optimization_barrier"}
 _DEEPEST = 200
 _HIGHEST_POWER = 8
 

@@ -1,20 +1,32 @@
-"""The peak memory of a whole step of a 7B and a 13B model, compiled for an H100 with no device."""
+"""The peak memory of whole steps of large models, compiled for H100s with no device.
+
+`benchmarks.offline` runs `measure`. To run the cases that fit smaller GPUs, use the host or span
+a mesh: python -m benchmarks.large_models
+"""
 
 import functools
+import json
 from typing import Any
 
 import optax
+from jax.sharding import AxisType
 
 import optax_ext
 from benchmarks.compiled import (
     bytes_moved_by_layer,
     early_step,
+    kernels,
     peak_bytes,
+    split_shardings,
+    step_on_mesh,
     update_and_apply,
     whole_step,
 )
-from benchmarks.models import LLAMAS
-from benchmarks.storage import FIVE_BYTES
+from benchmarks.machine import RESULTS, describe
+from benchmarks.models import LLAMA_70B, LLAMAS
+from benchmarks.offloaded import host_bytes, offloaded_init, offloaded_step
+from benchmarks.optax_factories import clipped
+from benchmarks.storage import FIVE_BYTES, THREE_BYTES
 
 _ADAMW = functools.partial(optax_ext.adamw, 1e-3, **FIVE_BYTES)
 _WINDOW = optax_ext.accumulate(_ADAMW(), 4, sum_dtype="bfloat16")
@@ -49,3 +61,37 @@ def measure() -> dict[str, Any]:
             }
             print(size, case, results[size][case], flush=True)
     return results
+
+
+def main() -> None:
+    bind, model = functools.partial, LLAMAS["7B"]
+    five, three = _ADAMW(clip_norm=1.0), optax_ext.adamw(1e-3, clip_norm=1.0, **THREE_BYTES)
+    split, as_in_a_trainer = split_shardings(model, 8, AxisType.Auto), clipped(_ADAMW())
+    on_mesh = bind(step_on_mesh, update_and_apply, model=model, dtype="bfloat16", shardings=split)
+    cases = {
+        "7B, 3 bytes, value_and_step": bind(early_step, three, model, "bfloat16", "h100"),
+        "7B, state on the host, value_and_step": bind(offloaded_step, five, model, early=True),
+        "7B, state on the host, update": bind(offloaded_step, five, model, early=False),
+        "70B, all on the host, value_and_step": bind(
+            offloaded_step, five, LLAMA_70B, early=True, weights_on_host=True
+        ),
+        "70B, all on the host, init": bind(offloaded_init, five, LLAMA_70B),
+        "7B on 8 devices, update": bind(on_mesh, as_in_a_trainer),
+        "7B on 8 devices, with_shardings": bind(
+            on_mesh, optax_ext.with_shardings(as_in_a_trainer, split)
+        ),
+    }
+    report: dict[str, Any] = {"machine": describe()}
+    for name, build in cases.items():
+        compiled = build()
+        report[name] = {
+            "peak_gigabytes": round(peak_bytes(compiled) / 1e9, 1),
+            "host_gigabytes": round(host_bytes(compiled) / 1e9, 1),
+            "kernels": len(kernels(compiled)),
+        }
+        print(name, report[name], flush=True)
+    (RESULTS / "large_models.json").write_text(json.dumps(report, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()

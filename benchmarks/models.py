@@ -93,6 +93,7 @@ LLAMAS = {
     "7B": _llama(layers=32, width=4096, mlp_width=11008),
     "13B": _llama(layers=40, width=5120, mlp_width=13824),
 }
+LLAMA_70B = _llama(layers=80, width=8192, mlp_width=24576)
 MODELS = {
     "matrices": Model(
         [(4096, 8192)] * 6, jax.ShapeDtypeStruct((256, 4096), jnp.bfloat16), _matrices_loss

@@ -104,10 +104,12 @@ def on_eight(make: Any, model: Model, axis_type: AxisType, dtype: str = "float32
     tx = make(shardings)
     params, state = split_types(tx, model, dtype, shardings)
     homes = jax.tree.map(lambda x: x.sharding, (params, state))
-    step = jax.jit(
-        functools.partial(update_and_apply, tx), donate_argnums=(1, 2), out_shardings=homes
-    )
-    return step.lower(params, state, params).compile()
+
+    def step(params: Any, state: Any, grads: Any) -> Any:
+        return update_and_apply(tx, grads, state, params)
+
+    donated = jax.jit(step, donate_argnums=(0, 1), out_shardings=homes)
+    return donated.lower(params, state, params).compile()
 
 
 def _mesh_figures() -> dict[str, Any]:

@@ -92,12 +92,14 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--optimizer", choices=SUITES, default="adamw")
     parser.add_argument("--output", type=Path, help="default: in benchmarks/results")
+    parser.add_argument("--only", help="run this mode, and keep the others' recorded losses")
     args = parser.parse_args()
     stem = "quality" if args.optimizer == "adamw" else f"quality_{args.optimizer}"
     args.output = args.output or RESULTS / f"{stem}.json"
+    recorded = json.loads(args.output.read_text())["validation_loss"] if args.only else {}
     losses = {}
     for name, mode in SUITES[args.optimizer].items():
-        losses[name] = curves(*mode, args.steps)
+        losses[name] = curves(*mode, args.steps) if args.only in (None, name) else recorded[name]
         print(f"{name}: {[curve[-1] for curve in losses[name]]}", flush=True)
     report = {"machine": describe(), "steps": args.steps, "validation_loss": losses}
     args.output.write_text(json.dumps(report, indent=1) + "\n")

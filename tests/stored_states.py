@@ -13,7 +13,7 @@ import optax
 from flax import serialization
 
 import optax_ext
-from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES, TORCH_STORAGE
 from tests.helpers import train
 
 FOLDER = Path(__file__).parent / "data" / "states"
@@ -35,6 +35,10 @@ OPTIMIZERS = {
         0.01, convention="mindspore", **EIGHT_BYTES, **how
     ),
     "amsgrad_5_bytes": lambda **how: optax_ext.adamw(0.01, amsgrad=True, **FIVE_BYTES, **how),
+    "adamw_3_bytes": lambda **how: optax_ext.adamw(0.01, **THREE_BYTES, **how),
+    "muon": lambda **how: optax_ext.muon(
+        0.01, matrices={"w": True, "b": False}, compute_dtype="float32", state_dtype="int8", **how
+    ),
     "adadelta": lambda **how: optax_ext.adadelta(**how),
     "adadelta_5_bytes": lambda **how: optax_ext.adadelta(**FIVE_BYTES, **how),
     # It is stored in the middle of a window.

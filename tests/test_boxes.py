@@ -22,6 +22,7 @@ OPTIMIZERS = {
     "5 bytes": optax_ext.adamw(0.01, per_leaf_count=True, convention="paddle", **FIVE_BYTES),
     "fuse": optax_ext.fuse(optax.adam(0.01), **FIVE_BYTES),
     "accumulate": optax_ext.accumulate(optax_ext.adamw(0.01, **FIVE_BYTES), 1),
+    "int4": optax_ext.adamw(0.01, state_dtype="int4"),
 }
 PARAMS = {
     "w": np.ones((64, 96), jnp.bfloat16),
@@ -47,7 +48,8 @@ def assert_can_be_split(state, specs, mesh):
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_nnx_variable_holds_an_array_that_its_axis_names_fit(name, mesh):
     def build():
-        boxed = {k: nnx.Param(jnp.asarray(x), out_sharding=names_of(x)) for k, x in PARAMS.items()}
+        arrays = jax.device_put(PARAMS, jax.NamedSharding(mesh, jax.P()))
+        boxed = {k: nnx.Param(x, out_sharding=names_of(x)) for k, x in arrays.items()}
         model = nnx.Dict(boxed)
         return model, nnx.Optimizer(model, OPTIMIZERS[name], wrt=nnx.Param)
 

@@ -10,7 +10,7 @@ import pytest
 import optax_ext
 from benchmarks import trees
 from benchmarks.compiled import abstract, lower
-from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES
 
 pytestmark = pytest.mark.usefixtures("compiler")
 ALIGNED = [(4096, 1024), (2048, 4096), (12, 1024, 512)]
@@ -83,8 +83,8 @@ def tool(package, name):
 
 @pytest.mark.parametrize(
     ("storage", "share", "most"),
-    [(EIGHT_BYTES, 16, 65), (FIVE_BYTES, 16, 105)],
-    ids=["8 bytes", "5 bytes"],
+    [(EIGHT_BYTES, 16, 65), (FIVE_BYTES, 16, 105), (THREE_BYTES, 16, 90)],
+    ids=["8 bytes", "5 bytes", "3 bytes"],
 )
 def test_instructions_for_each_element(storage, share, most, dump):
     folder = dump([(8192, 4096)], "bfloat16", **storage)

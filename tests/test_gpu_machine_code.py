@@ -14,7 +14,7 @@ import pytest
 
 import optax_ext
 from benchmarks.compiled import devices
-from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES, TORCH_STORAGE
 from pallas_kernels import dispatch
 from pallas_kernels.target import Target
 from pallas_kernels.task import Task, blocks_shape, row_major_strides
@@ -37,6 +37,7 @@ CASES = {
     "torch": (functools.partial(ADAMW, **TORCH_STORAGE), FLAT, "bfloat16"),
     "8 bytes": (functools.partial(ADAMW, **EIGHT_BYTES), FLAT, "bfloat16"),
     "5 bytes": (functools.partial(ADAMW, **FIVE_BYTES), BLOCKS, "bfloat16"),
+    "3 bytes": (functools.partial(ADAMW, **THREE_BYTES), BLOCKS, "bfloat16"),
     "accumulate": (lambda **how: optax_ext.accumulate(ADAMW(**how), 2), FLAT, "float32"),
     "8-bit fuse": (
         functools.partial(optax_ext.fuse, optax.lion(0.01), state_dtype="int8"),

@@ -1,4 +1,4 @@
-"""The peak memory of a whole step of a 13B model, compiled for an H100."""
+"""The peak memory of a whole step of a 7B and a 13B model, compiled for an H100."""
 
 import functools
 
@@ -7,7 +7,7 @@ import pytest
 import optax_ext
 from benchmarks.compiled import bytes_moved_by_layer, early_step, peak_bytes, whole_step
 from benchmarks.models import LLAMAS
-from benchmarks.storage import FIVE_BYTES
+from benchmarks.storage import FIVE_BYTES, THREE_BYTES
 
 pytestmark = pytest.mark.usefixtures("compiler")
 ADAMW = functools.partial(optax_ext.adamw, 1e-3, **FIVE_BYTES)
@@ -22,6 +22,6 @@ def test_on_an_h100_the_gradients_of_the_layers_are_never_stored():
     assert bytes_moved_by_layer(early, 40) <= 1.02 * bytes_moved_by_layer(ordinary, 40)
 
 
-def test_on_an_h100_guards_take_no_more_memory():
-    tx = ADAMW(clip_norm=1.0, skip_nonfinite=True)
-    assert peak_bytes(early_step(tx, LLAMAS["13B"], "bfloat16", "h100")) <= 72e9
+def test_on_an_h100_a_guarded_7b_step_in_3_bytes_fits_23_gigabytes():
+    tx = optax_ext.adamw(1e-3, clip_norm=1.0, skip_nonfinite=True, **THREE_BYTES)
+    assert peak_bytes(early_step(tx, LLAMAS["7B"], "bfloat16", "h100")) <= 23e9

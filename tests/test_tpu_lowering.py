@@ -10,7 +10,7 @@ import pytest
 from jax.sharding import AbstractMesh
 
 import optax_ext
-from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES, TORCH_STORAGE
 from pallas_kernels.backends import tpu
 from pallas_kernels.target import Target
 from pallas_kernels.task import Task
@@ -24,6 +24,7 @@ MODES = {
     "torch": (functools.partial(ADAMW, **TORCH_STORAGE), "bfloat16"),
     "8 bytes": (functools.partial(optax_ext.adadelta, **EIGHT_BYTES), "bfloat16"),
     "5 bytes": (functools.partial(ADAMW, amsgrad=True, clip_norm=1.0, **FIVE_BYTES), "bfloat16"),
+    "3 bytes": (functools.partial(ADAMW, **THREE_BYTES), "bfloat16"),
     "accumulate": (lambda **how: optax_ext.accumulate(ADAMW(**how), 2), "bfloat16"),
     "fused": (
         functools.partial(optax_ext.fuse, optax.radam(0.1), skip_nonfinite=True, **EIGHT_BYTES),

@@ -61,7 +61,8 @@ def _runs(steps: Sequence[Polynomial], x: jax.Array) -> list[Sequence[Polynomial
 def _run(x: jax.Array, steps: Sequence[Polynomial]) -> jax.Array:
     """Takes the steps on the Gram matrix, and applies their product to `x` at the end.
 
-    That product is kept as `diagonal·I + rest`, since 16 bits would lose `rest` in the sum.
+    Multiples of the identity are kept apart, since 16 bits would lose the rest beside them. So a
+    step is `factor·I + term`, and their product is `diagonal·I + rest`.
     """
     is_wide = x.shape[0] <= x.shape[1]
 
@@ -71,14 +72,17 @@ def _run(x: jax.Array, steps: Sequence[Polynomial]) -> jax.Array:
         return jnp.matmul(*operands, precision=precision, preferred_element_type=widened(x.dtype))
 
     gram = product(x, x.T) if is_wide else product(x.T, x)
-    diagonal = 1.0
+    diagonal = jnp.ones((), gram.dtype)
     rest = None
     for a, b, c in steps:
-        term = b * gram + c * product(gram, gram)
-        rest = term if rest is None else a * rest + product(term, rest) + diagonal * term
-        diagonal *= a
-        half = a * gram + product(term, gram)
-        gram = a * half + product(half, term)  # Nothing reads the last one, so JAX drops it.
+        mean = jnp.mean(jnp.diagonal(gram))
+        centred = gram - mean * jnp.eye(len(gram), dtype=gram.dtype)
+        factor = a + b * mean + c * mean**2
+        term = (b + 2 * c * mean) * centred + c * product(centred, centred)
+        rest = term if rest is None else factor * rest + product(term, rest) + diagonal * term
+        diagonal *= factor
+        half = factor * gram + mean * term + product(term, centred)
+        gram = factor * half + product(half, term)  # Nothing reads the last one, so JAX drops it.
     assert rest is not None
     change = product(rest, x) if is_wide else product(x, rest.T)
     return (diagonal * x.astype(change.dtype) + change).astype(x.dtype)

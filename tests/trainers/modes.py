@@ -2,10 +2,11 @@
 
 import functools
 
+import jax
 import optax
 
 import optax_ext
-from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
+from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES
 
 RATE = 3e-3
 ADAMW = functools.partial(optax_ext.adamw, RATE)
@@ -18,8 +19,16 @@ MODES = {
     "5 bytes": ("bfloat16", ADAMW(**FIVE_BYTES), 0.01),
     "fuse": ("bfloat16", optax_ext.fuse(BASELINE, **FIVE_BYTES), 0.01),
 }
+
+
+def in_mlp(params):
+    return jax.tree.map_with_path(lambda path, x: "mlp" in str(path) and x.ndim > 1, params)
+
+
 # These need only learn.
 OTHERS = {
+    "3 bytes": ("bfloat16", ADAMW(**THREE_BYTES)),
+    "muon": ("bfloat16", optax_ext.muon(RATE, matrices=in_mlp, clip_norm=1.0, **FIVE_BYTES)),
     "amsgrad": ("bfloat16", optax_ext.adam(RATE, amsgrad=True, per_leaf_count=True, **FIVE_BYTES)),
     "adadelta": ("bfloat16", optax_ext.accumulate(optax_ext.adadelta(2.0, **EIGHT_BYTES), 2)),
 }

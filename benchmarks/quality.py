@@ -20,6 +20,8 @@ from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES
 from examples import train_lm
 
 SEEDS, EVALUATIONS, PEAK_RATE = (0, 1, 2), 10, 1e-3
+_LION = train_lm.PEAK_RATES["lion"]
+_MUON = train_lm.PEAK_RATES["muon"]
 
 
 class Mode(NamedTuple):
@@ -32,12 +34,19 @@ def _adamw(storage: dict[str, Any], peak: float = PEAK_RATE) -> Mode:
     return Mode("bfloat16", functools.partial(optax_ext.adamw, **storage), peak)
 
 
+def _int8_at_the_ends(params: Any) -> Any:
+    return {name: "int4" if name == "blocks" else "int8" for name in params}
+
+
+def _muon(dtype: str, **storage: str) -> Mode:
+    factory = functools.partial(optax_ext.muon, matrices=train_lm.is_matrix, **storage)
+    return Mode(dtype, factory, _MUON)
+
+
 def _fused_lion(**storage: str) -> Mode:
     return Mode("bfloat16", lambda rate: optax_ext.fuse(optax.lion(rate), **storage), _LION)
 
 
-_LION = train_lm.PEAK_RATES["lion"]
-_MUON = train_lm.PEAK_RATES["muon"]
 SUITES = {
     "adamw": {
         "Optax, float32": Mode("float32", optax.adamw),
@@ -50,14 +59,12 @@ SUITES = {
         "3 bytes": _adamw(THREE_BYTES),
         "Optax, float32, at 3e-3": Mode("float32", optax.adamw, 3e-3),
         "3 bytes, at 3e-3": _adamw(THREE_BYTES, 3e-3),
+        "with 8-bit ends, at 3e-3": _adamw(THREE_BYTES | {"state_dtype": _int8_at_the_ends}, 3e-3),
     },
     "muon": {
         "Optax, float32": Mode("float32", optax.contrib.muon, _MUON),
-        "bfloat16, 8-bit momentum": Mode(
-            "bfloat16",
-            functools.partial(optax_ext.muon, matrices=train_lm.is_matrix, state_dtype="int8"),
-            _MUON,
-        ),
+        "float32": _muon("float32"),
+        "bfloat16, 8-bit momentum": _muon("bfloat16", state_dtype="int8"),
     },
     "lion": {
         "Optax, float32": Mode("float32", optax.lion, _LION),

@@ -80,7 +80,7 @@ def optimizer(args: argparse.Namespace, model: Llama) -> optax.GradientTransform
     if args.optimizer == "muon":
         others = optax_ext.adamw(
             lambda count: rate(count) * RATES["adamw"] / RATES["muon"],
-            lr_scale=lambda params: jax.tree.map(lambda _, scale: scale, params, scales),
+            lr_scale=scales,
             **STORAGE[args.storage],
         )
         # The checkpoint keeps PyTorch's layout, in which the outputs come before the inputs.
@@ -146,6 +146,12 @@ def resume(args: argparse.Namespace, like: Any) -> tuple[Any, int]:
                 sys.exit(
                     f"{args.checkpoint} was made with --{option} {saved.get(name)}, not {value}."
                 )
+        names = {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(like)}
+        if names != set(file.keys()):
+            sys.exit(
+                f"{args.checkpoint} holds another optimizer's state. Open it with that optimizer, "
+                "and carry it over with optax_ext.interop.convert."
+            )
         run = jax.tree.map_with_path(
             lambda k, x: jax.device_put(file.get_tensor(jax.tree_util.keystr(k)), x.sharding), like
         )

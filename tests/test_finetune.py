@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import assert_close, assert_identical
+from tests.helpers import HOST_RESULTS, assert_close, assert_identical
 from tests.tiny_model import CONFIG, TOKENIZER, write_model
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -65,6 +65,15 @@ def test_it_learns_resumes_bit_for_bit_and_exports_what_it_trained(run, folder, 
 def test_the_other_optimizers_learn_too(optimizer, run):
     before, after = losses(run("--optimizer", optimizer, "--accumulate", 1, "--ordinary"))
     assert after < 0.8 * before
+
+
+@HOST_RESULTS
+def test_3_bytes_learn_and_a_run_resumes_with_more_in_host_memory(run, tmp_path):
+    options = "--storage", "3-bytes", "--accumulate", 1, "--checkpoint", tmp_path / "run"
+    before, _ = losses(run(*options, "--offload", "state", "--stop-at", 3))
+    output = run(*options, "--offload", "all")
+    assert re.search(r"(?s)Resumed at step 3.*on the host.*a layer at a time", output)
+    assert losses(output)[1] < before / 2
 
 
 def test_in_float32_it_follows_plain_optax(run):

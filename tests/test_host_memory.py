@@ -100,6 +100,19 @@ def test_explain_counts_both_memories_and_says_what_is_fetched_whole():
     assert report.fetches["['w']"].startswith("whole, as more reads it")
 
 
+def test_orbax_restores_into_host_memory(tmp_path):
+    ocp = pytest.importorskip("orbax.checkpoint")
+    tx, params = OPTIMIZERS["5 bytes"], on_host(random_tree(SHAPES, "bfloat16", 0))
+    run = params, tx.init(params)
+    target = jax.tree.map(ocp.utils.to_shape_dtype_struct, run)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "run", run)
+        checkpointer.wait_until_finished()
+        restored = checkpointer.restore(tmp_path / "run", target)
+    assert memory(restored) == {"pinned_host"}
+    assert_same_up_to_ties(restored, run)
+
+
 LAYERS, WIDTH = 32, 2048
 DEEP = Model(
     {"w": (LAYERS, WIDTH, WIDTH), "gain": (LAYERS, WIDTH), "head": (WIDTH, 96)},

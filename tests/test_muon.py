@@ -122,6 +122,18 @@ def test_an_optax_run_continues_here_and_back():
     assert_near(params, expected, middle, 1e-3)
 
 
+def test_a_run_of_optaxs_muon_under_fuse_continues_with_its_masters():
+    old, new = optax_ext.fuse(optax_muon()), EXACT(nesterov=False)
+    params, grads = optax.tree.cast((PARAMS, GRADS[:3]), jnp.bfloat16)
+    middle, state = train(old, params, grads[:2])
+    start = optax_ext.get_masters(old, state, middle)
+    expected, actual = (
+        optax_ext.get_masters(tx, *steps(tx, middle, own, grads[2:])[::-1])
+        for tx, own in ((old, state), (new, interop.convert(state, old, new, middle)))
+    )
+    assert_near(actual, expected, start, 1e-3)
+
+
 def test_convert_narrows_the_momentum():
     wide, narrow = EXACT(), EXACT(state_dtype="int8")
     middle, state = train(wide, PARAMS, GRADS[:3])

@@ -46,6 +46,11 @@ def test_the_loss_is_optaxs(name):
     np.testing.assert_allclose(train(tx, dtype), train(optax.adam(1e-3)), rtol=tolerance)
 
 
+def test_muon_learns():
+    losses = train(optax_ext.muon(0.02, matrices=True))
+    assert losses[-1] < 0.8 * losses[0]
+
+
 def test_the_remedy_for_clipping_under_pmap_works():
     tx = optax_ext.adam(1e-3, eps=0.01, clip_norm=0.1)
     with pytest.raises(ValueError, match=r"with_shardings\(tx, jax\.P\(\)\)"):

@@ -259,7 +259,7 @@ def all_cases() -> Iterator[tuple[str, Callable[[], Contenders]]]:
         for mode, storage in COMPACT.items():
             yield f"{tree}, {mode}", bind(_compact, shapes, storage)
     yield "GPT-2, 3 bytes beside 5", bind(_three_bytes_beside_five, trees.GPT2)
-    yield "3 of GPT-2's layers, Muon", bind(_muon, trees.GPT2_LAYER_MATRICES * 3)
+    yield "one of GPT-2's layers, Muon", bind(_muon, trees.GPT2_LAYER_MATRICES)
     yield "GPT-2, a window of 4", bind(_window, trees.GPT2, 4)
     for name, tx in FUSED.items():
         yield f"GPT-2, fused {name}", bind(_fused, trees.GPT2, tx, beside_own=name == "adamw")

@@ -70,6 +70,19 @@ def test_the_results_equal_those_on_the_device(name, route, weights_too):
     assert_same_up_to_ties(actual, expected)
 
 
+def test_state_that_is_split_over_an_explicit_mesh_streams_too():
+    mesh = jax.make_mesh((2,), ("x",), axis_types=(jax.sharding.AxisType.Explicit,))
+    split = jax.NamedSharding(mesh, jax.P(None, None, "x"))
+    params = jax.device_put(random_tree(SHAPES, "bfloat16")["w"], split)
+    tx = OPTIMIZERS["5 bytes"]
+    actual, expected = (
+        jax.jit(functools.partial(update_and_apply, tx))(params, tx.init(x), params)
+        for x in (on_host(params), params)
+    )
+    assert memory(actual[1]) == {"pinned_host"}
+    assert_same_up_to_ties(actual, expected)
+
+
 def test_weights_that_the_loss_casts_are_still_fetched_by_layer():
     tx, params = OPTIMIZERS["adamw"], random_tree(SHAPES, "float32", 0)
     x = INPUT

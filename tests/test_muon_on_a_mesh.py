@@ -50,7 +50,9 @@ def test_a_split_step_equals_the_whole_one(kind, split):
     shardings = {name: jax.NamedSharding(mesh, spec) for name, spec in specs_of(split).items()}
     tx = optax_ext.with_shardings(MUON, shardings) if kind == "told" else MUON
     params, grads = (jax.device_put(x, shardings) for x in (PARAMS, GRADS))
-    state = tx.init(params)
+    state = jax.jit(tx.init)(params)
+    mu = state.matrices.inner_state.mu["stack"]
+    assert mu.sharding.is_equivalent_to(shardings["stack"], 3)
     compiled = (
         jax.jit(functools.partial(update_and_apply, tx)).lower(grads, state, params).compile()
     )

@@ -29,7 +29,7 @@ def as_array(param: Leaf) -> jax.Array:
     return jnp.zeros_like(param) if isinstance(param, jax.ShapeDtypeStruct) else jnp.asarray(param)
 
 
-def _zeros_from(like: jax.Array, dtype: np.dtype) -> jax.Array:
+def zeros_from(like: jax.Array, dtype: np.dtype) -> jax.Array:
     """Zeros that are computed from an array keep its sharding on an automatic mesh."""
     return jnp.where(like == like, jnp.zeros((), dtype), jnp.zeros((), dtype))
 
@@ -67,7 +67,7 @@ def _fresh_arrays(formats: Formats, param: jax.Array) -> Arrays:
                 in_specs=[placement.spec],
                 out_specs=placement.blocks_spec(param.shape),
             )
-        stored[name] = _zeros_from(like, dtype)
+        stored[name] = zeros_from(like, dtype)
     if master := formats.weight.master:
         stored[MASTER] = master.encode(param.astype(jnp.float32), None)[1]
     return stored

@@ -75,8 +75,8 @@ def _by_layers(job: Job, perform: Perform) -> Arrays:
     def stack(name: str) -> jax.Array:
         if name in job.arrays:
             return job.arrays[name]
-        like = next(x for x in jax.tree.leaves(job) if x.shape == job.plan.shape)
-        return jnp.zeros_like(places.fetched(like), types[name].dtype)
+        like = places.fetched(next(x for x in jax.tree.leaves(job) if x.shape == job.plan.shape))
+        return places.split_like(jnp.zeros_like(like, types[name].dtype), like)
 
     def update(layer: jax.Array, carry: tuple[Arrays, Job]) -> tuple[Arrays, Job]:
         stacks, current = carry

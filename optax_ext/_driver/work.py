@@ -38,9 +38,8 @@ def run(
 ) -> list[Arrays]:
     """Each job's results. Work on one layer starts only once the arrays in `after` are known."""
     jobs = [job.with_sum_axes(step) if UPDATE_NORM in job.results else job for job in jobs]
-    return places.in_device_memory(
-        primitive.stage(Updating(list(map(_unfetched, jobs)), step, list(after)), request)
-    )
+    work = Updating(list(map(_unfetched, jobs)), step, list(after))
+    return places.in_device_memory(primitive.stage(work, request))
 
 
 def total(jobs: Sequence[Job], request: Request) -> Arrays:
@@ -78,9 +77,8 @@ class Updating:
         if rest := [i for i in range(len(self.jobs)) if i not in by_number]:
             jobs = [self.jobs[i] for i in rest]
             step = self.step.of_jobs(rest) if streamed else self.step
-            results = Updating(places.in_device_memory(jobs), step, self.after)._on_device(
-                request, target
-            )
+            fetched = Updating(places.in_device_memory(jobs), step, self.after)
+            results = fetched._on_device(request, target)
             homes = [job.arrays for job in jobs]
             by_number.update(zip(rest, places.back_in_memory_of(results, homes), strict=True))
         return [by_number[number] for number in range(len(self.jobs))]

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext._driver.fields import fresh_field, refilled
+from optax_ext._driver.fresh import zeros_from
 from optax_ext._driver.plan import needs_params
 from optax_ext._driver.shardings import told
 from optax_ext._frontend.checks import Number
@@ -40,7 +41,7 @@ def orthogonal_descent(
 
     def init(params: PyTree) -> MomentumState:
         tree = Tree.of(params)
-        zeros = (None if x is None else jnp.zeros_like(x) for x in tree.leaves)
+        zeros = (None if x is None else zeros_from(x, x.dtype) for x in tree.leaves)
         return MomentumState(jnp.zeros((), jnp.int32), fresh_field(tree, zeros))
 
     def update(grads: PyTree, state: MomentumState, params: PyTree = None) -> tuple[PyTree, PyTree]:

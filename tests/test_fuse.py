@@ -342,7 +342,7 @@ def test_explain_says_what_was_fused():
         (lambda: fuse(optax.lion), TypeError, "Call it first"),
         (lambda: train(fuse(LION), HALF, [HALF[:1]]), ValueError, "never broadcast"),
         (lambda: fuse(0.1), TypeError, "not an Optax transformation"),
-        (lambda: fuse(LION, state_dtype="int4"), ValueError, "Pass one of.*int8"),
+        (lambda: fuse(LION, state_dtype="int2"), ValueError, "Pass one of.*int8"),
         (lambda: fuse(fuse(LION)).init(HALF), ValueError, "outer fuse alone"),
         (
             lambda: fuse(optax_ext.adam(0.1, master_weights="int16")).init(HALF),

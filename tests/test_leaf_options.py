@@ -133,8 +133,8 @@ def test_each_leaf_trains_as_under_its_own_state_dtype(name, option):
 @pytest.mark.parametrize("name", FRONT_ENDS)
 def test_a_wrong_state_dtype_names_its_leaf(name):
     params, factory = random_tree(SHAPES), FRONT_ENDS[name]
-    with pytest.raises(ValueError, match=r"state_dtype at \['half'\]='int4'"):
-        factory(state_dtype=DTYPES | {"half": "int4"}).init(params)
+    with pytest.raises(ValueError, match=r"state_dtype at \['half'\]='int2'"):
+        factory(state_dtype=DTYPES | {"half": "int2"}).init(params)
     state = factory(state_dtype=DTYPES).init(params)
     with pytest.raises(ValueError, match=r"does not fit.*state_dtype.*half"):
         train(factory(state_dtype=DTYPES | {"half": None}), params, [params], state=state)

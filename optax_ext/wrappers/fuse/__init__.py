@@ -131,5 +131,5 @@ def fuse(
         >>> print(params, optax_ext.get_masters(tx, state, params))
         [1] [0.999]
     """
-    settings = Settings.of(locals(), against_int4="fuse, which knows no meaning of its arrays")
+    settings = Settings.of(locals(), against_int4="fuse")
     return _Fused(tx=checks.transformation(tx), settings=settings).for_optax()

@@ -70,10 +70,6 @@ def _transformer(layers: Any) -> Model:
     return Model({"ends": ends, "layers": layers}, batch, _transformer_loss)
 
 
-def unrolled_transformer(layers: int) -> Model:
-    return _transformer([_LAYER] * layers)
-
-
 def _llama(*, layers: int, width: int, mlp_width: int) -> Model:
     """With 32,000 words, on 1024 tokens."""
     model = llama.Llama(
@@ -98,6 +94,6 @@ MODELS = {
     "matrices": Model(
         [(4096, 8192)] * 6, jax.ShapeDtypeStruct((256, 4096), jnp.bfloat16), _matrices_loss
     ),
-    "transformer": unrolled_transformer(LAYERS),
+    "transformer": _transformer([_LAYER] * LAYERS),
     "scanned transformer": _transformer({k: (LAYERS, *shape) for k, shape in _LAYER.items()}),
 }

@@ -1,6 +1,7 @@
 """`value_and_step` gives the results of the ordinary step, and says which leaves were early."""
 
 import functools
+import gc
 import re
 import warnings
 
@@ -365,7 +366,9 @@ def test_under_a_loss_scale_the_gradient_is_still_added_to_the_sum_early():
 
 @pytest.mark.parametrize("name", ["guarded", "fuse", "accumulate"])
 @pytest.mark.every_version
-def test_it_keeps_no_tracer(name):
+def test_it_keeps_no_tracer(name, request):
+    gc.freeze()  # The check collects garbage after each trace, and would visit the whole heap.
+    request.addfinalizer(gc.unfreeze)
     tx, dtype, _ = CASES[name]
     params = models.parameters(dtype)
     with jax.checking_leaks():

@@ -9,7 +9,6 @@ import optax
 import pytest
 
 import optax_ext
-from benchmarks import models
 from benchmarks.compiled import (
     bytes_moved,
     kernels,
@@ -19,13 +18,12 @@ from benchmarks.compiled import (
     update_and_apply,
     whole_step,
 )
+from benchmarks.models import MODELS
 from benchmarks.optax_factories import clipped
 from benchmarks.storage import COMPACT
 from pallas_kernels import origin, trust
 from tests.helpers import EACH_CHIP, assert_close, random_tree
 
-# Two layers of the transformer show what twelve do, and compile in a quarter of the time.
-MODELS = models.MODELS | {"transformer": models.unrolled_transformer(2)}
 OURS = {
     "plain": optax_ext.adamw(0.1),
     "clip_norm": optax_ext.adamw(0.1, clip_norm=1.0),
@@ -51,7 +49,7 @@ def test_auto_never_loses(chip, model, case, compiler):
     assert bytes_moved(ours) <= 1.01 * moved
     assert peak_bytes(ours) <= 1.01 * peak
     assert kernels(ours) or (chip != "h100" and case != "clip_norm")
-    assert len(launches(ours)) <= started - 15 or (chip, model) != ("h100", "transformer")
+    assert len(launches(ours)) <= started - 100 or (chip, model) != ("h100", "transformer")
 
 
 @EACH_CHIP

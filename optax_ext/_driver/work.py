@@ -179,9 +179,8 @@ def _update_shards(
     for job, task in zip(jobs.values(), tasks, strict=True):
         norms.append(_update_norm(job, task, step, target, after=is_read))
         is_read = true_after(norms[-1].values()) if norms[-1] else is_read
-    if (
-        is_read is not None
-    ):  # Unless it is certain that the weights are read first, XLA copies them.
+    if is_read is not None:
+        # Unless it is certain that the weights are read first, XLA copies them.
         step = step.only_if(is_read)
     results = dispatch.run(list(tasks), step.flat(), request, target)
     return {

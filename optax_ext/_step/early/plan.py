@@ -74,6 +74,11 @@ class Timing(NamedTuple):
     reason: str
 
 
+def _splits_layers(spec: jax.P) -> bool:
+    # Newer JAX refuses to index a spec that has reduced axes, and 0.10.0 has no `partitions`.
+    return any(getattr(spec, "partitions", spec)[:1])
+
+
 def _against_update(use: Use) -> str | None:
     job = use.job
     arrays: dict[str, Node] = job.arrays  # type: ignore[assignment]
@@ -149,7 +154,7 @@ class EarlyPlan:
             )
         for use in uses:
             specs = use.job.plan.placement.spec, *(x.aval.sharding.spec for x in use.path)
-            if any(any(spec.partitions[:1]) for spec in specs):
+            if any(map(_splits_layers, specs)):
                 return "its layers are split over devices"
             if use.batch.updates and (reason := _against_update(use)):
                 return reason

@@ -130,6 +130,7 @@ def types(tree):
     return jax.tree.map(lambda x: (x.shape, x.dtype, x.weak_type), tree)
 
 
+OPTAX_VERSION = tuple(map(int, optax.__version__.split(".")[:3]))
 HOST_RESULTS = pytest.mark.skipif(
     jax.__version_info__ < (0, 10, 2), reason="this JAX returns a program's results on the device"
 )

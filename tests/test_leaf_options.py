@@ -12,6 +12,7 @@ import optax_ext
 from benchmarks.storage import FIVE_BYTES
 from optax_ext import interop
 from tests.helpers import (
+    OPTAX_VERSION,
     assert_close,
     assert_identical,
     assert_same_up_to_ties,
@@ -71,11 +72,25 @@ def test_explain_says_why_an_array_along_another_axis_goes_to_xla(on_cpu):
     )
 
 
+@pytest.mark.every_version
 def test_it_may_be_injected_and_follows_lazy_rows():
-    factory = optax.inject_hyperparams(optax_ext.adam, static_args="lazy")
+    factory = optax.inject_hyperparams(optax_ext.adam, "lazy", hyperparam_dtype=jnp.float32)
     tx = factory(0.1, lr_scale=jnp.arange(4.0)[:, None], lazy=True)
     grad = optax_ext.RowGrad(jnp.array([3, 1]), jnp.ones((2, 2)))
     assert_close(train(tx, jnp.zeros((4, 2)), [grad])[0][:, 0], jnp.array([0, -0.1, 0, -0.3]))
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize("factory", [optax_ext.adam, optax_ext.adadelta, optax_ext.muon])
+def test_injection_never_truncates_the_rate_to_the_ids_of_rows(factory):
+    options = {"matrices": False} if factory is optax_ext.muon else {}
+    tx, params = optax.inject_hyperparams(factory)(0.1, **options), jnp.zeros((4, 2))
+    grad = optax_ext.RowGrad(jnp.array([3, 1]), jnp.ones((2, 2)))
+    try:
+        assert train(tx, params, [grad])[0][3, 0] < 0
+    except ValueError as error:
+        assert "hyperparam_dtype=jnp.float32" in str(error)
+        assert OPTAX_VERSION < (0, 2, 9)
 
 
 @pytest.mark.parametrize("spec", [jax.P("x"), jax.P(None, "x")], ids=str)

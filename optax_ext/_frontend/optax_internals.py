@@ -3,7 +3,7 @@
 import dataclasses
 import inspect
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -33,6 +33,16 @@ def being_mapped() -> tuple[optax.TransformInitFn, Any] | None:
 def injected_rate(state: Any) -> Any:
     """The learning rate in a state of `optax.inject_hyperparams`, or None."""
     return getattr(state, "hyperparams", {}).get("learning_rate")
+
+
+def check_not_truncated(arguments: Mapping[str, Any]) -> None:
+    """Older `optax.inject_hyperparams` casts every float to the dtype of the first gradient."""
+    arrays = [x for name, x in arguments.items() if isinstance(x, jax.Array) and name != "seed"]
+    if len(arrays) > 2 and all(x.dtype.kind in "iu" for x in arrays):
+        raise ValueError(
+            "All hyperparameters are integers, as optax.inject_hyperparams makes them if the first "
+            "gradient is a RowGrad or an integer. Pass it hyperparam_dtype=jnp.float32."
+        )
 
 
 @dataclasses.dataclass(frozen=True)

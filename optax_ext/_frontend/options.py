@@ -12,7 +12,7 @@ import optax
 
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
-from optax_ext._frontend.optax_internals import as_given
+from optax_ext._frontend.optax_internals import as_given, check_not_truncated
 from optax_ext._frontend.trees import PyTree, Tree
 from optax_ext.formats.storage import CODES, Storage
 from optax_ext.rules.base import Rule
@@ -109,6 +109,7 @@ class Settings(NamedTuple):
 
     @classmethod
     def of(cls, arguments: Arguments, *, against_int4: str | None) -> "Settings":
+        check_not_truncated(arguments)
         if arguments["rounding"] == "nearest":
             against_int4 = 'rounding="nearest"'
         elif arguments.get("mu_dtype") is not None:

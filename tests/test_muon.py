@@ -13,11 +13,17 @@ import optax_ext
 from benchmarks import trees
 from benchmarks.muon import SPECTRA, direction, errors, operations, with_spectrum
 from optax_ext import interop
-from tests.helpers import assert_close, assert_same_up_to_ties, jitted_advance, random_tree, train
+from tests.helpers import (
+    OPTAX_VERSION,
+    assert_close,
+    assert_same_up_to_ties,
+    jitted_advance,
+    random_tree,
+    train,
+)
 
-pytestmark = pytest.mark.skipif(
-    not hasattr(optax.contrib, "scale_by_muon") or optax.__version__ < "0.2.7",
-    reason="this Optax's Muon takes no dimension numbers",
+AGAINST_OPTAX = pytest.mark.skipif(
+    OPTAX_VERSION < (0, 2, 7), reason="this Optax's Muon takes no dimension numbers"
 )
 
 SHAPES = {"stack": (3, 32, 96), "tall": (96, 32), "square": (16, 16), "norms": (3, 32)}
@@ -47,6 +53,7 @@ def steps(tx, params, state, grads):
     return params, state
 
 
+@AGAINST_OPTAX
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
@@ -60,6 +67,7 @@ def test_it_follows_optax(ours, theirs):
     assert_near(actual, expected, PARAMS, 1e-3)
 
 
+@AGAINST_OPTAX
 def test_other_axes_give_what_the_plain_layout_does():
     numbers = optax.contrib.MuonDimensionNumbers(reduction_axis=-1, output_axis=(0, 2))
     plain, _ = train(EXACT(matrices=True), PARAMS["stack"], [GRADS[0]["stack"]])
@@ -89,6 +97,7 @@ def as_in_torch(**options):
     return tx, params, grads
 
 
+@pytest.mark.every_version
 @pytest.mark.parametrize("dtype", [None, "float16", "bfloat16"])
 def test_it_follows_a_recorded_run_of_pytorch_within_its_bfloat16_noise(dtype):
     tx, params, grads = as_in_torch(compute_dtype=dtype)
@@ -113,6 +122,7 @@ def test_a_pytorch_run_continues(state_dtype):
         interop.from_torch(of_muon, tx, middle, **naming)
 
 
+@AGAINST_OPTAX
 def test_an_optax_run_continues_here_and_back():
     theirs, ours = optax_muon(), EXACT(nesterov=False)
     middle, state = train(theirs, PARAMS, GRADS[:3])
@@ -122,6 +132,7 @@ def test_an_optax_run_continues_here_and_back():
     assert_near(params, expected, middle, 1e-3)
 
 
+@AGAINST_OPTAX
 def test_a_run_of_optaxs_muon_under_fuse_continues_with_its_masters():
     old, new = optax_ext.fuse(optax_muon()), EXACT(nesterov=False)
     params, grads = optax.tree.cast((PARAMS, GRADS[:3]), jnp.bfloat16)
@@ -143,6 +154,7 @@ def test_convert_narrows_the_momentum():
     assert_near(steps(narrow, middle, coded, GRADS[3:4])[0], expected, middle, 0.05)
 
 
+@AGAINST_OPTAX
 @pytest.mark.parametrize("spectrum", SPECTRA)
 def test_no_dtype_is_less_accurate_than_the_usual_iteration_in_bfloat16(spectrum):
     found = errors((256, 64), spectrum)
@@ -172,6 +184,7 @@ def test_polar_express_converges_and_a_table_gives_each_step_its_own_numbers():
     np.testing.assert_allclose(np.linalg.svdvals(result), values, rtol=1e-4)
 
 
+@AGAINST_OPTAX
 def test_the_products_take_three_quarters_of_optaxs_operations():
     shapes = trees.GPT2_LAYER_MATRICES
     ours = operations(MUON(matrices=True, compute_dtype="float16"), shapes)
@@ -263,6 +276,7 @@ def test_a_leaf_without_a_gradient_stays_and_map_params_finds_the_moments():
     assert jax.tree.leaves(marked).count("found") == 3 * 2 + 3
 
 
+@AGAINST_OPTAX
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -283,3 +297,33 @@ def test_bad_arguments_are_named(options, message):
     options = jax.tree.map(lambda x: missing_axis if x == "numbers" else x, options)
     with pytest.raises((TypeError, ValueError), match=message):
         MUON(**options).init({"w": jnp.ones((4, 4)), "bias": jnp.ones(4)})
+
+
+@pytest.mark.parametrize("is_matrix", [True, False])
+@pytest.mark.parametrize("others", [None, optax.adamw(0.1)], ids=["ours", "Optax's"])
+def test_a_bare_array_trains_as_it_does_in_a_tree(is_matrix, others):
+    tx = optax_ext.muon(0.1, matrices=is_matrix, others=others, weight_decay=0.1)
+    params = random_tree({"w": (4, 6)}, "bfloat16")
+    assert_close(train(tx, params["w"], [params["w"]])[0], train(tx, params, [params])[0]["w"])
+
+
+def test_a_chain_that_holds_it_runs_under_fuse():
+    params, grads = optax.tree.cast((PARAMS, GRADS[:2]), jnp.bfloat16)
+    chain = optax.chain(EXACT(), optax.scale(0.5))
+    expected, _ = train(chain, *optax.tree.cast((params, grads), jnp.float32))
+    tx = optax_ext.fuse(chain)
+    new, state = train(tx, params, grads)
+    assert_near(optax_ext.get_masters(tx, state, new), expected, params, 1e-4)
+
+
+@pytest.mark.parametrize(
+    "state",
+    [
+        lambda: MUON(matrices=MATRICES | {"square": False}).init(PARAMS),
+        lambda: MUON().init(PARAMS | {"square": jnp.ones((1, 16))}),
+    ],
+    ids=["other matrices", "another shape"],
+)
+def test_a_state_of_other_matrices_is_refused(state):
+    with pytest.raises(ValueError, match=r"matrices.*\['square'\]"):
+        MUON().update(GRADS[0], state(), PARAMS)

@@ -56,6 +56,8 @@ class _Part(NamedTuple):
     positions: Container[int]
 
     def share(self, tree: Tree, leaves: Iterable[Leaf]) -> PyTree:
+        if tree.keys == [()] and 0 not in self.positions:
+            return ()  # To Optax, a lone None would mean that the parameters were left out.
         return tree.build(x if i in self.positions else None for i, x in enumerate(leaves))
 
 
@@ -164,8 +166,8 @@ class _Muon(Transformation):
             lazy={path for own in records for path in own.lazy},
         )
         listener.current().records.append(record)
-        pairs = enumerate(zip(matrices.updates, others.updates, strict=True))
-        updates = tree.build(x if i in parts[0].positions else other for i, (x, other) in pairs)
+        owners = (matrices if i in parts[0].positions else others for i in range(len(tree.leaves)))
+        updates = tree.build(owner.updates[i] for i, owner in enumerate(owners))
         return Driven(updates, MuonState(matrices.state, others.state))
 
 

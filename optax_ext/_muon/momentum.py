@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext._driver.fields import fresh_field, refilled
+from optax_ext._driver.fit import misfit
 from optax_ext._driver.fresh import zeros_from
 from optax_ext._driver.plan import needs_params
 from optax_ext._driver.shardings import told
@@ -53,6 +54,8 @@ def orthogonal_descent(
         directions = {}
         for position, own in axes.items():
             grad = tree.leaves[position]
+            if mu[position] is None or mu[position].shape != grad.shape:
+                misfit("matrices", f"it has no momentum in the shape of {tree.paths[position]}")
             mu[position] = momentum * mu[position] + (1 - momentum) * grad
             ahead = momentum * mu[position] + (1 - momentum) * grad if nesterov else mu[position]
             directions[position] = Direction(ahead, own, _placement(ahead, tree.paths[position]))

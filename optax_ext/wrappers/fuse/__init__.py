@@ -17,7 +17,15 @@ from optax_ext._driver.transformation import Driven, Transformation
 from optax_ext._frontend import checks
 from optax_ext._frontend.options import Extra, Settings
 from optax_ext._frontend.trees import PyTree, Tree
-from optax_ext._step.parts import find, has_master_field, has_scales_field, is_own, mapped_states
+from optax_ext._step.parts import (
+    find,
+    has_master_field,
+    has_scales_field,
+    is_muon,
+    is_own,
+    mapped_states,
+    replace,
+)
 from optax_ext.formats.weight import MASTER
 from optax_ext.wrappers.fuse.call import FusedCall
 from optax_ext.wrappers.fuse.state import CodedFuseState, FuseState, Narrowing, State
@@ -55,7 +63,7 @@ class _Fused(Transformation):
         ]
         has_master = has_master_field(self, self.settings.storage, params, masters)
         inner = self.tx.init(_as_seen(tree))
-        if has_master and any(map(_asks_for_masters, find(is_own, inner))):
+        if has_master and _asks_for_masters(inner):
             raise ValueError(
                 "fuse keeps the master weights, and a layer inside it asks for its own. Pass "
                 "master_weights to the outer fuse alone, or drop one of the two layers."
@@ -93,9 +101,10 @@ def _as_seen(params: Tree) -> PyTree:
 
 def _asks_for_masters(state: PyTree) -> bool:
     """An optimizer's default does not: it sees float32 weights, and so keeps none."""
-    return isinstance(state, State) or any(
-        tag.startswith("master_weights") for tag in state.tags or ()
-    )
+    tags = [tag for own in find(is_own, state) for tag in own.tags or ()]
+    outside_muon = find(is_own, replace(is_muon, lambda _: None, state))
+    has_fuse = any(isinstance(own, State) for own in outside_muon)
+    return has_fuse or any(tag.startswith("master_weights") for tag in tags)
 
 
 def fuse(

@@ -27,7 +27,8 @@ def as_the_manual_decodes(state, leaf):
     )
     nu = np.where(byte & 15, 2.0 ** (nu_scale + (byte & 15) - 14), 0).astype(np.float32)
     unit = 2.0 ** np.floor(np.log2(nu, where=nu > 0, out=np.zeros_like(nu)) / 2)
-    return (byte >> 4) * 2.0**mu_scale * unit, nu
+    octaves, quarters = np.divmod(mu_scale, 4)
+    return (byte >> 4) * 2.0**octaves * (1 + quarters * (quarters + 12) / 64) * unit, nu
 
 
 def test_the_manual_defines_the_codes():
@@ -93,6 +94,14 @@ def test_converting_rounds_each_moment_to_its_nearest_code():
     error = (back.mu["stack"] - state.mu["stack"]) / np.sqrt(state.nu["stack"])
     assert np.abs(error).mean() < 0.1 * np.abs(state.mu["stack"] / np.sqrt(state.nu["stack"])).max()
     jax.tree.map(np.testing.assert_array_equal, interop.convert(back, plain, tx, params), coded)
+
+
+def test_each_block_of_mu_uses_nearly_all_codes_whatever_its_size():
+    plain, tx = optax_ext.adam(0.01), optax_ext.adam(0.01, state_dtype="int4")
+    mu = np.float32(2.0 ** np.linspace(-20, 20, 4001)[:, None] * np.linspace(-1, 1, 32))
+    state = plain.init(mu)._replace(mu=jnp.asarray(mu), nu=jnp.ones_like(mu))
+    codes = np.asarray(interop.convert(state, plain, tx, mu).mu) >> 4
+    assert set(codes[:, -1]) == set(-codes[:, 0]) == {6, 7}
 
 
 @pytest.mark.parametrize("value", [0.0, 1e-30, 1e18, np.inf, np.nan])

@@ -1,7 +1,6 @@
 """Both of Adam's moments in one byte: `nu` as a power of two, and `mu` as a multiple of its root.
 
 Each `encode` returns its half of the byte as an int32, and each `decode` takes the whole byte.
-Neither grid moves with its block's scale, so storing a value again leaves it as it is.
 """
 
 import dataclasses
@@ -26,8 +25,8 @@ from pallas_kernels.task import Tile
 
 _TOP = 14  # The code of a block's largest value. Code 0 is zero, and code 15 is infinity.
 _SCALE_BIAS = 127
-_WIDEST_SCALE = 60
-_CARRY = (1 << (MANTISSA - 2)) - 1  # Lifts any mantissa above 7/4 into the next exponent.
+_MOST_STEPS = 7
+_QUARTER = MANTISSA - 2
 _SHIFT = 192.0  # A sum with this has its whole part from bit 16 on, in two's complement.
 
 
@@ -45,7 +44,10 @@ def _bent(noise: Noise) -> jax.Array | int:
 
 @dataclasses.dataclass(frozen=True)
 class OctaveCodes:
-    """The lower half. Values that lie over 13 octaves below the block's largest round up."""
+    """The lower half. Values that lie over 13 octaves below the block's largest round up.
+
+    The grid does not move with the block's scale, or all values would be rounded afresh each step.
+    """
 
     dtype = jnp.dtype("int8")
     scale_dtype = jnp.dtype("int8")
@@ -68,6 +70,22 @@ class OctaveCodes:
         return Encoded(code, (top - _SCALE_BIAS).astype(self.scale_dtype), from_bits(value))
 
 
+def _spacing(scale: jax.Array) -> jax.Array:
+    """The bits of nearly 2 ** (scale / 4).
+
+    Each is over 7/6 of the one before, so values that were rounded to nearest keep their scale.
+    """
+    quarters = scale & 3
+    return ONE + ((scale - quarters) << _QUARTER) + ((quarters * (quarters + 12)) << (MANTISSA - 6))
+
+
+def _scale_for(largest: jax.Array) -> jax.Array:
+    """The finest scale whose codes reach this far."""
+    wanted = to_bits(largest * (1 / _MOST_STEPS)) - ONE
+    near = jnp.clip((wanted + dither(None, _QUARTER)) >> _QUARTER, -128, 126)
+    return jnp.where(from_bits(_spacing(near)) * _MOST_STEPS < largest, near + 1, near)
+
+
 @dataclasses.dataclass(frozen=True)
 class StepCodes:
     """The upper half, from -7 to 7. Where the value is not finite, its bound shows that."""
@@ -79,13 +97,12 @@ class StepCodes:
         self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
     ) -> jax.Array:
         assert scale is not None
-        spacing = near_root(bound) + tile.spread(scale.astype(jnp.int32) << MANTISSA)
+        spacing = near_root(bound) + tile.spread(_spacing(scale.astype(jnp.int32)) - ONE)
         return (stored.astype(jnp.int32) >> 4).astype(jnp.float32) * from_bits(spacing)
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         ratio = x * from_bits(2 * ONE - near_root(bound))
-        largest = largest_finite(to_bits(ratio) & MAGNITUDE, tile)
-        scale = jnp.clip(((largest + _CARRY - ONE) >> MANTISSA) - 2, -_WIDEST_SCALE, _WIDEST_SCALE)
-        steps = ratio * from_bits(tile.spread(ONE - (scale << MANTISSA)))
+        scale = _scale_for(from_bits(largest_finite(to_bits(ratio) & MAGNITUDE, tile)))
+        steps = ratio * from_bits(tile.spread(to_bits(1 / from_bits(_spacing(scale)))))
         rounded = to_bits(steps + _SHIFT) + dither(noise, 16)
         return Encoded(((rounded << 12) >> 24) & -16, scale.astype(self.scale_dtype))

@@ -85,13 +85,14 @@ def evaluate(task: Task, scalars: Scalars, *, platform: str | None = None) -> Ar
     def index() -> jax.Array:
         return tile.index() + layer * wrap_int32(task.strides[0] if task.strides else 0)
 
-    sliced = jax.tree.map(in_layer, task)
-    compute = functools.partial(results_of, sliced, tile._replace(index=index))
+    def compute() -> Arrays:
+        return results_of(jax.tree.map(in_layer, task), tile._replace(index=index))
+
+    stacks = task.operands
     if platform == "cpu":
         # It is always true. XLA fuses nothing across it, or else it would copy the whole stacks.
-        old = {name: sliced.operands[name] for name in jax.eval_shape(compute)}
-        results = lax.cond(layer >= 0, compute, lambda: old)
+        old = {name: stacks[name] for name in jax.eval_shape(compute)}
+        results = lax.cond(layer >= 0, compute, lambda: jax.tree.map(in_layer, old))
     else:
         results = compute()
-    stacks = task.operands
     return {k: lax.dynamic_update_index_in_dim(stacks[k], x, layer, 0) for k, x in results.items()}

@@ -20,6 +20,7 @@ from benchmarks.compiled import (
     split_shardings,
     step_on_mesh,
     update_and_apply,
+    update_in_cond,
     whole_step,
 )
 from benchmarks.machine import RESULTS, describe
@@ -67,7 +68,7 @@ def main() -> None:
     bind, model = functools.partial, LLAMAS["7B"]
     five, three = _ADAMW(clip_norm=1.0), optax_ext.adamw(1e-3, clip_norm=1.0, **THREE_BYTES)
     split, as_in_a_trainer = split_shardings(model, 8, AxisType.Auto), clipped(_ADAMW())
-    on_mesh = bind(step_on_mesh, update_and_apply, model=model, dtype="bfloat16", shardings=split)
+    on_mesh = bind(step_on_mesh, model=model, dtype="bfloat16", shardings=split)
     cases = {
         "7B, 3 bytes, value_and_step": bind(early_step, three, model, "bfloat16", "h100"),
         "7B, state on the host, value_and_step": bind(offloaded_step, five, model, early=True),
@@ -76,9 +77,10 @@ def main() -> None:
             offloaded_step, five, LLAMA_70B, early=True, weights_on_host=True
         ),
         "70B, all on the host, init": bind(offloaded_init, five, LLAMA_70B),
-        "7B on 8 devices, update": bind(on_mesh, as_in_a_trainer),
+        "7B on 8 devices, update": bind(on_mesh, update_and_apply, as_in_a_trainer),
+        "7B on 8 devices, update in cond": bind(on_mesh, update_in_cond, as_in_a_trainer),
         "7B on 8 devices, with_shardings": bind(
-            on_mesh, optax_ext.with_shardings(as_in_a_trainer, split)
+            on_mesh, update_and_apply, optax_ext.with_shardings(as_in_a_trainer, split)
         ),
     }
     report: dict[str, Any] = {"machine": describe()}

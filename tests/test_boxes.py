@@ -98,3 +98,35 @@ def test_orbax_strictly_restores_what_nnx_stored_with_an_earlier_release():
     assert optimizer.opt_state.master["b"].get_value() is None
     optimizer.update(model, nnx.State({k: nnx.Param(x) for k, x in tree(3).items()}))
     assert_same_up_to_ties(nnx.state(model), nnx.state(nnx_run(steps=3)[0]))
+
+
+def _only_kernels(params):
+    return jax.tree.map(lambda x: x.ndim == 2, params)
+
+
+def _frozen_but_for_kernels(tx):
+    return optax.partition({True: tx, False: optax.set_to_zero()}, _only_kernels)
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "mask", [lambda tx: optax.masked(tx, _only_kernels), _frozen_but_for_kernels]
+)
+def test_nnx_trains_behind_a_mask(name, mask):
+    model = nnx.Linear(64, 64, kernel_init=nnx.initializers.zeros, rngs=nnx.Rngs(0))
+    optimizer = nnx.Optimizer(model, mask(OPTIMIZERS[name]), wrt=nnx.Param)
+    grads = nnx.grad(lambda model: model.kernel[...].sum())(model)
+    nnx.jit(lambda model, optimizer: optimizer.update(model, grads))(model, optimizer)
+    assert_close(model.kernel[...], np.full((64, 64), -0.01), 1e-4)
+    assert not model.bias[...].any()
+
+
+def test_a_filler_drops_its_weights_axis_names(mesh):
+    metadata = {"out_sharding": (None, "x")}
+    model = nnx.Linear(8, 16, kernel_metadata=metadata, rngs=nnx.Rngs(0))
+    tx = optax_ext.muon(0.1, matrices=_only_kernels)
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.state(model)))(model, optimizer)
+    state = nnx.state(optimizer)
+    assert_can_be_split(nnx.as_pure(state), nnx.as_pure(nnx.get_partition_spec(state)), mesh)
+    assert optimizer.opt_state.matrices.steps[...] == 1

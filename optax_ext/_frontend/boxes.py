@@ -59,13 +59,13 @@ def fitted(box: PyTree, like: PyTree) -> PyTree:
     """
     if not is_box(box):
         return box
-    shape: tuple[int, ...] = getattr(_content(like), "shape", ())
+    if _content(box) is None and is_variable(box):
+        box = box.replace(jnp.zeros((), bool))
+    shape: tuple[int, ...] | None = getattr(_content(like), "shape", None)
     own: tuple[int, ...] | None = getattr(_content(box), "shape", None)
-    if own is None and is_variable(box):
-        box, own = box.replace(jnp.zeros((), bool)), ()
-    if own is None or own == shape:
+    if own is None or own == shape:  # Optax's mark for a masked leaf has to stay as it is.
         return box
-    kept = len(own) if not own or _splits_alike(shape[-1], own[-1]) else len(own) - 1
+    kept = len(own) - 1 if own and shape and not _splits_alike(shape[-1], own[-1]) else len(own)
 
     def cut(names: Any) -> tuple[Any, ...]:
         return (*names[:kept], *[None] * (min(len(names), len(own)) - kept))

@@ -8,13 +8,15 @@ VERSION := $(shell $(PYTHON) -c 'import sys; print("%d.%d" % sys.version_info[:2
 # A Python that is newer than the tested ones gets the newest set of versions.
 # With CONSTRAINTS= on the command line, pip takes the newest releases instead.
 CONSTRAINTS ?= $(firstword $(wildcard constraints/python$(VERSION).txt) constraints/python3.12.txt)
+# How long test-deep draws combinations.
+MINUTES ?= 10
 # Each needs Python 3.12, and has an environment of its own.
 TRAINERS = tunix levanter brax
 
 create = $(if $(UV),$(UV) venv --quiet --python $(PYTHON),$(PYTHON) -m venv) $(1)
 install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet
 
-.PHONY: demo finetune finetune-tunix test test-arm test-trainers $(TRAINERS:%=test-%)
+.PHONY: demo finetune finetune-tunix test test-deep test-arm test-trainers $(TRAINERS:%=test-%)
 .PHONY: benchmark lint reference constraints
 
 demo: $(VENV)/.examples
@@ -28,6 +30,9 @@ finetune-tunix: $(VENV)-tunix/.installed
 
 test: $(VENV)/.test
 	$(VENV)/bin/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+
+test-deep: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q -k fresh_draws --draw-minutes $(MINUTES) tests/combinations $(ARGS)
 
 test-arm: | $(VENV)/bin/python
 	PYTHON=$(VENV)/bin/python .ci/arm-python -m pytest -q -n 2 \

@@ -213,7 +213,7 @@ def parse_arguments() -> argparse.Namespace:
 def read_rows(args: argparse.Namespace, folder: Path) -> tuple[np.ndarray, np.ndarray]:
     """The rows to train on, and batches of evenly spaced rows from the last tenth."""
     try:
-        text = args.text.read_text("utf-8") if args.text else "\n\n".join(topics.values())
+        text = args.text.read_text("utf-8-sig") if args.text else "\n\n".join(topics.values())
     except (OSError, UnicodeError) as error:
         sys.exit(f"Cannot read {args.text}: {error}")
     rows = token_rows(text, Tokenizer.from_file(str(folder / "tokenizer.json")), args.length)

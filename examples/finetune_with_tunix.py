@@ -81,7 +81,7 @@ def main() -> None:
 
     mesh = jax.sharding.Mesh(np.reshape(jax.devices(), (-1, 1)), ("fsdp", "tp"))
     try:
-        text = args.text.read_text("utf-8") if args.text else "\n\n".join(topics.values())
+        text = args.text.read_text("utf-8-sig") if args.text else "\n\n".join(topics.values())
         folder = pretrained.folder_of(args.model)
         model = load(folder, mesh, args.length)
     except (OSError, UnicodeError, pretrained.UnreadableModel) as error:

@@ -135,6 +135,7 @@ def adamw(
     return optimizer(_adam_rule(amsgrad, nesterov, convention), locals(), descent)
 
 
+@keeps_tree_functions
 def scale_by_adam(
     b1: ArrayLike = 0.9,
     b2: ArrayLike = 0.999,
@@ -208,6 +209,7 @@ def adadelta(
     return optimizer(Adadelta(), locals(), Descent.of(locals()))
 
 
+@keeps_tree_functions
 def scale_by_adadelta(
     rho: ArrayLike = 0.9,
     eps: ArrayLike = 1e-6,

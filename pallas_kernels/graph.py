@@ -123,8 +123,23 @@ class Graph:
             whole = Equation("an unreadable trace", {}, list(map(jax.typeof, types)), run_whole)
             self.steps = [Step(whole, inputs)]
             outputs = self.steps[0].outputs
-        traced = iter(outputs)
-        self.outputs = jax.tree.map(lambda x: next(traced) if x is ... else x, self.outputs)
+        self._function, self._jaxpr, self._outline = function, jaxpr, self.outputs
+        self.outputs = self._filled(outputs)
+
+    def _filled(self, traced: Iterable[Node]) -> Any:
+        nodes = iter(traced)
+        return jax.tree.map(lambda x: next(nodes) if x is ... else x, self._outline)
+
+    def replay(self, *args: Any) -> Any:
+        """The function's results for other arguments, with nothing pruned."""
+        leaves = jax.tree.leaves(args)
+        types = [node.aval for node in jax.tree.leaves(self.inputs)]
+        if not self.is_readable or types != list(map(jax.typeof, leaves)):
+            return self._function(*args)
+        results = jaxprs.interpret(
+            self._jaxpr, leaves, constant=lambda _, x: x, apply=lambda x, inputs: x.run(*inputs)
+        )
+        return jax.tree.map(lambda node: node.value, self._filled(Node(None, x) for x in results))
 
     def _add(self, jaxpr: Jaxpr, inputs: Sequence[Node], *, prunes: bool = False) -> list[Node]:
         """Appends the steps of a function, and returns its results."""

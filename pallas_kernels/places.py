@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from pallas_kernels.jax_internals.tracers import producer
 
@@ -44,17 +45,25 @@ def in_device_memory(tree: PyTree) -> PyTree:
 def unfetched(x: Leaf) -> Leaf:
     """The array in host memory that this trace has fetched `x` from, or else `x` itself."""
     operation = producer(x) if isinstance(x, jax.core.Tracer) else None
-    if operation and operation.name == "device_put" and operation.count == 1:
-        source = operation.input(0)
+    if operation and operation.name == "device_put":
+        source = operation.input(operation.position)
         return source if is_on_host(source) else x
     return x
 
 
+def on_host_like(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
+    """A named one, from which JAX can tell that a restored or abstract array is on the host."""
+    if len(sharding.device_set) == 1 and not isinstance(sharding, jax.NamedSharding):
+        (device,) = sharding.device_set
+        sharding = jax.NamedSharding(jax.sharding.Mesh(np.array(device), ()), jax.P())
+    return sharding.with_memory_kind("pinned_host")
+
+
 def in_memory_of(x: Leaf, like: Leaf) -> Leaf:
-    if not isinstance(x, jax.Array) or not is_on_host(like) or is_on_host(x):
+    if not isinstance(x, jax.Array) or not is_on_host(like):
         return x
     if is_concrete(x):
-        return jax.device_put(x, x.sharding.with_memory_kind("pinned_host"))
+        return jax.device_put(x, on_host_like(x.sharding))
     home = unfetched(x)
     return home if is_on_host(home) else jax.device_put(x, jax.memory.Space.Host)
 

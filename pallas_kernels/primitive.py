@@ -14,7 +14,7 @@ import jax
 
 from pallas_kernels import trust
 from pallas_kernels.dispatch import Request
-from pallas_kernels.jax_internals import MOVED, lowering, tracers
+from pallas_kernels.jax_internals import MOVED, lowering, tracers, update_tracer
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays
 
@@ -49,6 +49,7 @@ class _Form:
     results: jax.tree_util.PyTreeDef
     types: tuple[Any, ...]
     callbacks: frozenset[Any]
+    is_left_to_host: bool
 
     def perform(self, request: Request, target: Target, *operands: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(self.work.unflatten(operands).perform(request, target))
@@ -82,6 +83,7 @@ def stage(work: Work, request: Request) -> list[Arrays]:
         results=jax.tree.structure(results),
         types=tuple(portable.out_avals),
         callbacks=frozenset(x for x in effects if "IOEffect" in type(x).__name__),
+        is_left_to_host=tracers.is_left_to_host(),
     )
     # A program on a mesh may be lowered for no devices at all, and then cannot be asked for them.
     has_mesh = any(not jax.typeof(x).sharding.mesh.empty for x in operands)
@@ -97,7 +99,7 @@ def stage(work: Work, request: Request) -> list[Arrays]:
 def sees_sums() -> bool:
     """Whether an update that is made now can know its sum with its weight."""
     try:
-        return tracers.sees_sums()
+        return update_tracer.sees_sums()
     except Exception as error:
         trust.give_up(Target(), error)
         return False
@@ -121,9 +123,12 @@ def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
 
 def _lower(context: Any, *operands: Any, form: _Form, **_: Any) -> Any:
     """Unless a kernel is forced, a failure leads to a second attempt on XLA."""
+    lowering.check_memory_is_in_types(context)
     target = Target()
     try:
-        target = lowering.target_of(context, interpret=form.request.interpret)
+        target = lowering.target_of(
+            context, interpret=form.request.interpret, is_left_to_host=form.is_left_to_host
+        )
         perform = functools.partial(form.perform, form.request, target)
         # Mosaic GPU compiles for the default device's generation.
         is_gpu = target.platform == "cuda"

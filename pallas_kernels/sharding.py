@@ -24,6 +24,8 @@ class Placement:
     """For each axis of the array, the mesh axes that split it."""
     explicit: PartitionSpec = dataclasses.field(default_factory=PartitionSpec)
     """Without `axes`: the part of the split that the array's type shows."""
+    manual: tuple[str, ...] | None = None
+    """Without `axes`: the axes of a `shard_map` that split it, if we were told."""
 
     @classmethod
     def of(cls, array: Any, given: Sharding | PartitionSpec | None = None) -> "Placement":
@@ -41,11 +43,12 @@ class Placement:
             return cls(mesh, explicit=sharding.spec)
         if len(spec) > len(sharding.spec):
             raise ValueError(f"{spec} has more entries than the array has axes. Shorten it.")
-        partly_manual = mesh.manual_axes and not mesh.are_all_axes_manual
-        if mesh.empty or partly_manual:
-            return cls(mesh, explicit=sharding.spec)
         entries = [*spec, *[None] * (len(sharding.spec) - len(spec))]
-        return cls(mesh, tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries))
+        axes = tuple((e,) if isinstance(e, str) else tuple(e or ()) for e in entries)
+        if mesh.empty or (mesh.manual_axes and not mesh.are_all_axes_manual):
+            manual = tuple(name for names in axes for name in names if name in mesh.manual_axes)
+            return cls(mesh, explicit=sharding.spec, manual=manual)
+        return cls(mesh, axes)
 
     @property
     def needs_shard_map(self) -> bool:
@@ -89,18 +92,19 @@ class Placement:
     def shard_index(self, axis: int) -> jax.Array | int:
         return lax.axis_index(self.axes[axis]) if self.axes and self.axes[axis] else 0
 
-    def splitting_axes(self, shards: Any) -> tuple[str, ...]:
-        """The mesh axes over which a sum of this tree of shards has to be completed."""
-        varying = (jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(shards))
-        groups = varying if self.axes is None else self.axes
-        return tuple(sorted({name for names in groups for name in names}))
+    @property
+    def splitting_axes(self) -> tuple[str, ...]:
+        """The mesh axes over which a sum of a shard has to be completed."""
+        return tuple(sorted({name for names in self.axes or [self.manual or ()] for name in names}))
 
-    def is_blind(self) -> bool:
-        """Whether this is inside a `shard_map` that does not say which arrays it splits."""
-        manual = [name for name in self.mesh.manual_axes if self.mesh.shape[name] > 1]
-        if self.axes is not None or not manual:
+    def may_hide_a_split(self, arrays: Any) -> bool:
+        """Whether these may be shards within a `shard_map` or `pmap` that we were not told of."""
+        manual = {name for name in self.mesh.manual_axes if self.mesh.shape[name] > 1}
+        if self.axes is not None or self.manual is not None or not manual:
             return False
-        return not jax.typeof(lax.axis_index(manual[0])).manual_axis_type.varying
+        if not jax.typeof(lax.axis_index(min(manual))).manual_axis_type.varying:
+            return True  # Nothing records which values differ between devices.
+        return any(jax.typeof(x).manual_axis_type.varying & manual for x in jax.tree.leaves(arrays))
 
 
 def origins(shards: dict[int, tuple[Placement, tuple[int, ...]]], tasks: int) -> Any:

@@ -38,6 +38,7 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 
 def pytest_addoption(parser):
     parser.addoption("--all-combinations", action="store_true", help="cross all options with all")
+    parser.addoption("--draw-minutes", type=float, help="how long to draw fresh combinations")
 
 
 @pytest.hookimpl(tryfirst=True)  # Before -k, so that CI's shares add up to one whole.

@@ -1,6 +1,8 @@
-"""The update rules in float64 NumPy, as the papers and frameworks give them. It shares no code."""
+"""The update rules as the papers and frameworks give them, in float64 NumPy but for Muon."""
 
+import jax.numpy as jnp
 import numpy as np
+import optax
 
 
 def adam(
@@ -42,3 +44,17 @@ def adadelta(p, gradients, lr=1.0, rho=0.9, eps=1e-6, *, l2=0.0, maximize=False)
         u = rho * u + (1 - rho) * d**2
         p = p - lr * d
     return p
+
+
+def muon(lr, momentum=0.95):
+    """For matrices in the last two axes, as an Optax transformation."""
+
+    def orthogonalised(x):
+        x = x / jnp.maximum(jnp.linalg.norm(x, axis=(-2, -1), keepdims=True), 1e-7)
+        for _ in range(5):
+            gram = x @ x.mT
+            x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
+        return -lr * max(1, x.shape[-1] / x.shape[-2]) ** 0.5 * x
+
+    orthogonalise = optax.stateless_with_tree_map(lambda x, _: orthogonalised(x))
+    return optax.chain(optax.trace(momentum, nesterov=True), orthogonalise)

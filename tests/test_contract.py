@@ -308,3 +308,38 @@ def test_a_symbolic_size_serves_as_a_number():
     for x in (np.full((1, 1), 4, "float32"), np.ones((3, 1), "float32")):
         run = exported.call(*run, x)
     assert run[0] == -1.75
+
+
+@pytest.mark.every_version
+def test_a_step_on_concrete_arrays_can_be_differentiated_by_its_rate():
+    params = jax.device_put(jnp.ones(2), jax.NamedSharding(jax.make_mesh((1,), ("x",)), jax.P()))
+    state = optax_ext.adam(0.1).init(params)
+
+    def total(rate):
+        return optax_ext.step(optax_ext.adam(rate), params, state, params)[0].sum()
+
+    assert jax.grad(total)(0.1) == pytest.approx(-2)
+
+
+@pytest.mark.parametrize(
+    "factory", [optax_ext.scale_by_adam, optax_ext.scale_by_adadelta, optax_ext.fuse]
+)
+@pytest.mark.every_version
+def test_injection_does_not_take_a_function_of_the_parameters_for_a_schedule(factory):
+    given = {"tx": optax.adam(0.1)} if factory is optax_ext.fuse else {}
+    tx = optax.inject_hyperparams(factory)(
+        **given, state_dtype=lambda p: dict.fromkeys(p, "bfloat16")
+    )
+    _, state = train(tx, PARAMS(), [PARAMS()])
+    assert {x.dtype.name for x in jax.tree.leaves(state) if x.ndim} == {"bfloat16"}
+
+
+@pytest.mark.parametrize("flip", [True, 1, np.float32(2), jnp.array(True)], ids=repr)
+@pytest.mark.parametrize("wrap", [optax_ext.fuse, lambda tx: optax_ext.accumulate(tx, 1)])
+def test_outside_jit_a_transformation_may_branch_on_an_extra_argument(wrap, flip, route):
+    def update(grads, state, params=None, *, flip, **_):
+        return (-grads if flip else grads), state
+
+    tx, ones = wrap(optax.GradientTransformationExtraArgs(lambda _: (), update)), jnp.ones(1)
+    results = [advance(tx, route, ones, tx.init(ones), ones, flip=x)[0] for x in (flip, 0 * flip)]
+    assert results == [0, 2]

@@ -36,7 +36,7 @@ def test_unfrozen_leaves_start_fresh_and_take_steps_of_the_usual_size(how):
     state = convert(before, old, new, ONES)
     assert_identical(state.nu, {"head": optax.tree.get(before, "nu")["head"], "body": jnp.zeros(2)})
     assert_close(repeat(new, ONES, ONES, 10, state=state)[0], optax.tree.scale(0.99, ONES))
-    with pytest.warns(UserWarning, match="body starts fresh.*per_leaf_count"):
+    with pytest.raises(ValueError, match=r"body would start fresh.*per_leaf_count"):
         convert(before, old, adam(1e-3), ONES)
 
 
@@ -65,7 +65,7 @@ def test_a_fused_optimizer_can_train_more_or_fewer_leaves(old):
         assert_identical(convert(state, new, old, ONES), before)
 
 
-@pytest.mark.filterwarnings("ignore:.*(is dropped|starts fresh)")
+@pytest.mark.filterwarnings("ignore:.*is dropped")
 @pytest.mark.parametrize("container", [list, tuple])
 @pytest.mark.parametrize(("old", "new"), [("12", "012"), ("012", "12"), ("0", "2")])
 @pytest.mark.parametrize(
@@ -98,10 +98,13 @@ def test_a_fused_optimizer_can_be_given_fewer_parameters():
         assert_identical(convert(before, tx, tx, HEAD), train(tx, HEAD, [HEAD])[1])
 
 
-def test_new_leaves_under_optaxs_count_get_a_warning():
-    tx = fuse(optax.adam(0.1))
-    with pytest.warns(UserWarning, match="body starts fresh.*per_leaf_count"):
-        convert(train(tx, HEAD, [HEAD])[1], tx, tx, ONES)
+def test_early_in_a_run_a_new_leaf_may_share_the_count():
+    tx = adam(1.0)
+    state, steps = convert(repeat(tx, HEAD, HEAD, 30)[1], tx, tx, ONES), []
+    for _ in range(40):
+        step, state = train(tx, optax.tree.zeros_like(ONES), [ONES], state=state)
+        steps.append(-step["body"][0])
+    assert 1 < max(steps) < 1.5
 
 
 def test_two_sets_of_optaxs_moments_for_one_leaf_are_refused():
@@ -218,3 +221,32 @@ def test_a_state_that_is_split_over_replicated_weights_stays_where_it_was(name, 
     state = jax.tree.map(lambda x: jax.device_put(x, split if x.ndim else whole), tx.init(params))
     new = convert(state, tx, GROWING["adamw"] if name == "5 bytes" else tx, params)
     assert {x.sharding.shard_shape(x.shape)[0] for x in jax.tree.leaves(new) if x.ndim} == {32}
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax_ext.adam(1.0),
+        optax_ext.adam(1.0, amsgrad=True, per_leaf_count=True, state_dtype="int8"),
+        optax_ext.fuse(optax.adam(1.0)),
+        optax_ext.fuse(optax.adabelief(1.0, eps=1.0)),
+    ],
+)
+def test_new_rows_take_no_long_steps_late_in_a_run(tx):
+    ones = jnp.ones((64, 64))
+    _, state = repeat(tx, ones, ones, 5000)
+    ones = jnp.ones((96, 64))
+    state, longest = convert(state, tx, tx, ones), 0
+    for _ in range(30):
+        step, state = train(tx, 0 * ones, [ones], state=state)
+        longest = max(longest, -step[64:].min())
+    assert 0.4 < longest < 1.5
+
+
+@pytest.mark.parametrize("new", [optax_ext.adam(1.0), optax_ext.fuse(optax.adam(1.0))])
+def test_a_leaf_cannot_start_fresh_under_the_runs_count(new):
+    params = {"old": jnp.ones(2), "new": jnp.ones(2)}
+    old = optax.masked(optax_ext.adam(1.0), {"old": True, "new": False})
+    _, state = repeat(old, params, params, 5000)
+    with pytest.raises(ValueError, match=r"new would start fresh.*per_leaf_count=True"):
+        convert(state, old, new, params)

@@ -125,6 +125,46 @@ def test_orbax_restores_into_host_memory(tmp_path):
     assert memory(restored) == {"pinned_host"}
     assert_same_up_to_ties(restored, run)
 
+    params = random_tree(SHAPES, "bfloat16", 0)
+    expected = train_step(tx, "step")(params, run[1], INPUT)
+    later = jax.jit(train_step(tx, "step"), donate_argnums=1)(params, restored[1], INPUT)
+    assert memory(later[1]) == {"pinned_host"}
+    assert_same_up_to_ties(later, expected)
+
+
+@pytest.mark.every_version
+def test_a_step_compiles_ahead_on_the_shardings_of_a_fresh_state():
+    tx, params = OPTIMIZERS["5 bytes"], random_tree(SHAPES, "bfloat16", 0)
+    run = params, tx.init(on_host(params))
+    types = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=x.sharding), run)
+    train = jax.jit(train_step(tx, "value_and_step"), donate_argnums=(0, 1))
+    assert memory(train.lower(*types, INPUT).compile()(*run, INPUT)[1]) == {"pinned_host"}
+
+    device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+    host = device.with_memory_kind("pinned_host")
+    unnamed = jax.tree.map(lambda x: x.update(sharding=host if x.ndim else device), types[1])
+    with pytest.raises(ValueError, match=r"host memory.*NamedSharding"):
+        train.lower(types[0], unnamed, INPUT)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optax_ext.muon(0.01, matrices=True, state_dtype="int8"),
+        optax_ext.fuse(optax.lamb(0.01), state_dtype="int8"),
+    ],
+)
+def test_codes_on_the_host_serve_an_update_that_is_not_elementwise(tx):
+    def scanned(stack):
+        x = jnp.ones((2, 40), jnp.bfloat16)
+        return (
+            jax.lax.scan(lambda x, w: (jnp.tanh(x @ w), None), x, stack)[0].astype("float32").sum()
+        )
+
+    stack = random_tree({"w": (3, 40, 40)}, "bfloat16", scale=0.1)["w"]
+    train = jax.jit(optax_ext.value_and_step(scanned, tx))
+    assert_same_up_to_ties(*(train(x, tx.init(x)) for x in (on_host(stack), stack)))
+
 
 LAYERS, WIDTH = 32, 2048
 DEEP = Model(

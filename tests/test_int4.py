@@ -25,7 +25,9 @@ def as_the_manual_decodes(state, leaf):
         np.repeat(np.asarray(state.scales[k][leaf], np.int32), 32, -1)[..., : byte.shape[-1]]
         for k in ("mu", "nu")
     )
-    nu = np.where(byte & 15, 2.0 ** (nu_scale + (byte & 15) - 14), 0).astype(np.float32)
+    below = 14 - (byte & 15)
+    exponent = np.where(nu_scale < -113, 16 * nu_scale + 1948 - 4 * below, nu_scale - below)
+    nu = np.where(byte & 15, 2.0**exponent, 0).astype(np.float32)
     unit = 2.0 ** np.floor(np.log2(nu, where=nu > 0, out=np.zeros_like(nu)) / 2)
     octaves, quarters = np.divmod(mu_scale, 4)
     return (byte >> 4) * 2.0**octaves * (1 + quarters * (quarters + 12) / 64) * unit, nu
@@ -33,7 +35,9 @@ def as_the_manual_decodes(state, leaf):
 
 def test_the_manual_defines_the_codes():
     tx, plain = optax_ext.adam(0.01, **THREE_BYTES), optax_ext.adam(0.01, master_weights=None)
-    params, state = train(tx, PARAMS, GRADS)
+    loud = [x | {"ragged": x["ragged"].at[:, 0].mul(1e3)} for x in GRADS]
+    params, state = train(tx, PARAMS, loud)
+    assert state.scales["nu"]["ragged"].min() < -113 < state.scales["nu"]["ragged"].max()
     floats = interop.convert(state, tx, plain, params)
     mu, nu = as_the_manual_decodes(state, "ragged")
     np.testing.assert_array_equal(floats.nu["ragged"], nu)
@@ -90,10 +94,15 @@ def test_converting_rounds_each_moment_to_its_nearest_code():
     coded = interop.convert(state, plain, tx, params)
     back = interop.convert(coded, tx, plain, params)
     ratio = back.nu["stack"] / state.nu["stack"]
-    assert ratio.min() >= 2 / 3 and np.quantile(ratio, 0.99) <= 4 / 3
+    is_wide = np.repeat(coded.scales["nu"]["stack"] < -113, 32, -1)
+    assert ratio[~is_wide].min() >= 2 / 3 and ratio[~is_wide].max() <= 4 / 3
+    assert ratio[is_wide].min() >= 1 / 4 and ratio[is_wide].max() <= 4
     error = (back.mu["stack"] - state.mu["stack"]) / np.sqrt(state.nu["stack"])
     assert np.abs(error).mean() < 0.1 * np.abs(state.mu["stack"] / np.sqrt(state.nu["stack"])).max()
-    jax.tree.map(np.testing.assert_array_equal, interop.convert(back, plain, tx, params), coded)
+    again = interop.convert(interop.convert(back, plain, tx, params), tx, plain, params)
+    moves = back.mu["stack"] != 0
+    np.testing.assert_array_equal(again.nu["stack"][moves], back.nu["stack"][moves])
+    np.testing.assert_array_equal(again.mu["stack"], back.mu["stack"])
 
 
 def test_each_block_of_mu_uses_nearly_all_codes_whatever_its_size():
@@ -118,6 +127,10 @@ def test_an_extreme_gradient_spoils_no_neighbour(value):
     [
         lambda: optax_ext.adamw(0.01, amsgrad=True, state_dtype="int4"),
         lambda: optax_ext.adadelta(state_dtype="int4"),
+        lambda: optax_ext.adam(0.01, b1=0.99, state_dtype="int4"),
+        lambda: optax.inject_hyperparams(optax_ext.adam)(0.01, b1=0.99, state_dtype="int4").init(
+            jnp.ones(2)
+        ),
         lambda: optax_ext.adam(0.01, state_dtype="int4", rounding="nearest"),
         lambda: optax_ext.adam(0.01, state_dtype="int4", mu_dtype="float32"),
         lambda: optax_ext.fuse(optax.lion(0.01), state_dtype="int4"),
@@ -137,3 +150,38 @@ def test_other_options_refuse_the_state_and_it_theirs(other):
     for tx, maker in ((coded, plain), (plain, coded)):
         with pytest.raises(ValueError, match=r"state_dtype.*int4"):
             tx.update(GRADS[0], maker.init(PARAMS), PARAMS)
+
+
+def summed_steps(gradient, steps, *, start=0, **options):
+    """The sum of the steps from `start` on, and that of their sizes."""
+    tx, zeros = optax_ext.adam(1.0, **options), jnp.zeros((64, 64))
+
+    def once(number, carry):
+        step, state = optax_ext.step(tx, gradient(number), carry[1], zeros)
+        return carry[0] + (number >= start) * jnp.stack([-step, abs(step)]), state
+
+    return jax.lax.fori_loop(0, steps, once, (jnp.stack([zeros] * 2), tx.init(zeros)))[0]
+
+
+def test_a_loud_gradient_does_not_stall_its_block():
+    def distance(first, later):
+        def gradient(number):
+            return jnp.ones((64, 64)).at[:, 0].set(jnp.where(number, later, first))
+
+        return summed_steps(gradient, 1000, state_dtype="int4")[0, :, 1:32].mean(0)
+
+    for loud in ((100.0, 100.0), (1e3, 1e3), (1e4, 1e4), (1e5, 1.0)):
+        np.testing.assert_allclose(jax.jit(distance)(*loud), 1000, rtol=0.25)
+
+
+@pytest.mark.parametrize("b1", [0.9, 0.95])
+def test_steps_keep_their_length_after_the_gradients_shrink(b1):
+    def gradient(number):
+        noise = jax.random.normal(jax.random.key(number), (64, 64))
+        return (0.3 + noise) * jnp.where(number < 2000, 1, 1e-3)
+
+    found, expected = (
+        summed_steps(gradient, 10_000, start=8000, b1=b1, state_dtype=dtype).mean((1, 2))
+        for dtype in ("int4", None)
+    )
+    np.testing.assert_allclose(found, expected, rtol=0.25)

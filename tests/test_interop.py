@@ -1,5 +1,6 @@
 """Moving a run between frameworks and between settings."""
 
+import collections
 import copy
 import functools
 import os
@@ -374,3 +375,14 @@ def test_adamaxs_state_is_refused_and_adams_is_not(scale, steps):
     assert interop.from_optax(adam, optax_ext.adam(0.1), params).count == steps
     with pytest.raises(ValueError, match="Adamax"):
         interop.from_optax(adamax, optax_ext.adam(0.1), params)
+
+
+def test_a_field_named_value_keeps_its_name():
+    attention = collections.namedtuple("Attention", "query value")
+    params, tx = {"attn": attention(jnp.ones(2), jnp.ones(2))}, optax_ext.adam(0.1)
+    entries = [{"step": 1, "exp_avg": np.full(2, x), "exp_avg_sq": np.ones(2)} for x in (1.0, 2.0)]
+    group = {"params": [0, 1], "param_names": ["attn.query", "attn.value"]}
+    state = interop.from_torch(
+        {"state": dict(enumerate(entries)), "param_groups": [group]}, tx, params
+    )
+    assert (state.mu["attn"].query[0], state.mu["attn"].value[0]) == (1, 2)

@@ -150,3 +150,20 @@ def test_a_call_of_no_weight_leaves_the_scale_alone(wrap, route):
     params, state = train(tx, jnp.zeros(1), [jnp.full(1, 4.0)], route, batch_weight=1)
     params, state = train(tx, params, [jnp.full(1, jnp.nan)], route, state, batch_weight=0)
     assert (params[0], state.loss_scale, state.finite_calls, state.overflows) == (-1, 4, 1, 0)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["directly", "behind a gate"])
+def test_an_overflow_in_the_call_that_closes_a_window_ends_it_as_a_skip(wrap, weighted, route):
+    window = optax_ext.accumulate(optax.sgd(1.0), 4, weighted=weighted)
+    tx, extra = (
+        optax_ext.dynamic_loss_scale(wrap(window), 1.0),
+        {"batch_weight": 2} if weighted else {},
+    )
+    params, state = jnp.zeros(1), None
+    for grad, closes in ((1.0, False), (jnp.inf, True), (4.0, True)):
+        grads = [jnp.full(1, grad)]
+        params, state = train(tx, params, grads, route, state, close_window=closes, **extra)
+    assert params == -8
+    counts = [optax.tree.get(state, k) for k in ("micro_step", "windows", "skipped_windows")]
+    assert counts == [0, 1, 1]

@@ -16,6 +16,7 @@ from optax_ext import interop
 from tests.helpers import (
     OPTAX_VERSION,
     assert_close,
+    assert_identical,
     assert_same_up_to_ties,
     jitted_advance,
     random_tree,
@@ -327,3 +328,66 @@ def test_a_chain_that_holds_it_runs_under_fuse():
 def test_a_state_of_other_matrices_is_refused(state):
     with pytest.raises(ValueError, match=r"matrices.*\['square'\]"):
         MUON().update(GRADS[0], state(), PARAMS)
+
+
+@pytest.mark.parametrize("clip_norm", [None, 0.01])
+def test_the_step_does_not_depend_on_the_size_of_the_gradient(clip_norm):
+    tx, grad = optax_ext.muon(1.0, matrices=True, clip_norm=clip_norm), random_tree({"w": (8, 16)})
+    zeros = optax.tree.zeros_like(grad)
+    expected, _ = train(tx, zeros, [grad])
+    assert np.abs(expected["w"]).max() > 0.3
+    for size in (1e-33, 1e-20, 1e25, 1e36, 5e37):
+        assert_close(train(tx, zeros, [optax.tree.scale(size, grad)])[0], expected, atol=0.005)
+
+
+TWO_LEAVES = {"w": jnp.eye(4), "b": jnp.ones(4)}
+
+
+def guarded_muon(others):
+    return optax_ext.muon(0.1, matrices={"w": True, "b": False}, others=others, skip_nonfinite=True)
+
+
+@pytest.mark.parametrize("spoiled", TWO_LEAVES)
+@pytest.mark.parametrize(
+    "others",
+    [
+        optax_ext.with_shardings(optax.adam(0.1), jax.P()),
+        optax_ext.dynamic_loss_scale(optax.adam(0.1), 1),
+        optax_ext.accumulate(optax.adam(0.1), 1),
+    ],
+)
+def test_the_guards_reach_any_other_optimizer(others, spoiled, route):
+    tx, grads = guarded_muon(others), TWO_LEAVES | {spoiled: TWO_LEAVES[spoiled] * jnp.nan}
+    new, state = train(tx, TWO_LEAVES, [grads], route)
+    assert_identical(new, TWO_LEAVES)
+    new, _ = train(tx, new, [TWO_LEAVES], route, state)
+    assert_close(new["b"], np.full(4, 0.9), atol=1e-5)
+
+
+def test_a_frozen_gradient_counts_in_no_guard(route):
+    tx, grads = guarded_muon(optax.set_to_zero()), TWO_LEAVES | {"b": jnp.full(4, jnp.nan)}
+    new, _ = train(tx, TWO_LEAVES, [grads], route)
+    assert_identical(new, train(tx, TWO_LEAVES, [TWO_LEAVES], route)[0])
+    assert new["w"][0, 0] < 0.95
+
+
+def test_an_injected_rate_is_reported_from_within_a_cond():
+    inject = optax.inject_hyperparams(optax_ext.muon)
+    tx = optax.apply_if_finite(inject(optax.linear_schedule(0.1, 0, 9), matrices=True), 3)
+    eye = jnp.eye(4)
+    metrics = optax_ext.step_with_metrics(tx, eye, tx.init(eye), eye)[2]
+    assert metrics["learning_rate"] == pytest.approx(0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (dict(ns_coeffs=(np.nan, 1, 1)), "ns_coeffs.*three finite numbers"),
+        (dict(ns_coeffs=(1, None, "x")), "ns_coeffs.*three finite numbers"),
+        (dict(ns_steps=True), "ns_steps is True.*integer"),
+        (dict(momentum=optax.constant_schedule(0.9)), "momentum.*inject_hyperparams"),
+    ],
+)
+def test_bad_options_of_the_iteration_name_their_remedy(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        optax_ext.muon(0.1, matrices=True, **options)

@@ -24,7 +24,7 @@ from pallas_kernels import backends, dispatch, proof, trust
 from pallas_kernels.backends import cpu
 from pallas_kernels.backends.cpu import ffi, instructions, machine
 from pallas_kernels.dispatch import Request
-from pallas_kernels.jax_internals import jaxprs, tracers
+from pallas_kernels.jax_internals import jaxprs, tracers, update_tracer
 from pallas_kernels.target import Target
 from pallas_kernels.task import Task
 from tests.helpers import assert_close, backend_options, train
@@ -253,8 +253,8 @@ def test_a_changed_tracer_costs_the_kernel_and_one_warning(change, monkeypatch, 
         monkeypatch.setattr(
             partial_eval, "DynamicJaxprTracer", Changed if "not" in change else object
         )
-    request.addfinalizer(tracers._update_type.cache_clear)
-    tracers._update_type.cache_clear()
+    request.addfinalizer(update_tracer._update_type.cache_clear)
+    update_tracer._update_type.cache_clear()
     with pytest.warns(RuntimeWarning, match="our hook into JAX") as caught:
         for factory, route in zip(FRONT_ENDS.values(), ["update", "step", "step"], strict=True):
             assert_close(train(factory(), PARAMS, [PARAMS], route)[0], 0.9 * PARAMS)

@@ -1,17 +1,16 @@
 """What every backend runs on each element of a leaf: decode, do the maths, encode."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._driver.scalars import StepScalars
-from optax_ext.formats.bits import round_to
 from optax_ext.formats.floats import widened
 from optax_ext.formats.storage import Formats
-from optax_ext.formats.weight import MASTER, PARAM, UPDATE
+from optax_ext.formats.weight import MASTER, PARAM, STEP, UPDATE
 from pallas_kernels.task import Arrays, Scalars, Tile
 
 GRAD = "grad"
@@ -31,6 +30,19 @@ class LeafBody:
     writes_param: bool = False
     update_dtype: np.dtype | None = None
     """None to give no update."""
+    writes_step: bool = False
+    is_sum_taken: bool = False
+    """If so, the update is the exact step. Else it is aimed to land on the weight's rounding."""
+
+    def without(self, dropped: Container[str], *, is_sum_taken: bool) -> "LeafBody":
+        update_dtype = None if UPDATE in dropped else self.update_dtype
+        return dataclasses.replace(
+            self,
+            writes_param=self.writes_param and PARAM not in dropped,
+            update_dtype=update_dtype,
+            writes_step=self.writes_step and STEP not in dropped,
+            is_sum_taken=is_sum_taken and update_dtype is not None,
+        )
 
     def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         format = self.formats.weight
@@ -38,12 +50,8 @@ class LeafBody:
         noise = step.noise(operands, tile) if self.noisy else None
 
         values = dict(operands)
-        weight = None
         if PARAM in operands:
             weight = operands[PARAM].astype(widened(format.dtype))
-        elif MASTER in operands:
-            weight = round_to(operands[MASTER], format.dtype)
-        if weight is not None:
             values[PARAM] = format.read(weight, operands.get(MASTER))
         if GRAD in operands:
             values[GRAD] = step.prepared(operands[GRAD].astype(widened(format.dtype)))
@@ -51,12 +59,17 @@ class LeafBody:
 
         results = self.maths(values, step, tile)
         change = results.pop(UPDATE, None)
-        results = self.formats.encode(results, noise, tile, step.own)
+        counter = step.counter(operands, tile) if self.formats.shared_array else None
+        results = self.formats.encode(results, noise, tile, step.own, counter=counter)
         if change is None:
             return results
-        exact, change = values.get(PARAM), change.astype(widened(format.dtype))
-        if self.update_dtype is not None:
-            results |= format.update(weight, exact, change, noise, self.update_dtype)
+        change = change.astype(widened(format.dtype))
+        if self.writes_step:
+            results[STEP] = change
+        if self.update_dtype is not None and (self.is_sum_taken or PARAM not in operands):
+            results[UPDATE] = change.astype(self.update_dtype)
+        elif self.update_dtype is not None:
+            results |= format.update(weight, values[PARAM], change, noise, self.update_dtype)
         if self.writes_param:  # This master replaces the one that goes with the update.
             results |= format.write(values[PARAM] + change, noise)
         return results

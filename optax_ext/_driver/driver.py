@@ -1,22 +1,28 @@
 """Takes one update from its plans to its jobs, and from their results to the tree of updates."""
 
 import dataclasses
+import functools
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optax_ext._driver import listener
 from optax_ext._driver.body import GRAD_NORM, UPDATE_NORM, LeafBody, Maths
+from optax_ext._driver.changed_sum import counters_in, stochastic_sum
 from optax_ext._driver.job import Job
 from optax_ext._driver.listener import Move, Record
 from optax_ext._driver.plan import Leaves, Plan
 from optax_ext._frontend.options import Guards
 from optax_ext._frontend.trees import Leaf, Name, PyTree, is_inexact, is_numeric
+from optax_ext.formats.floats import is_half
 from optax_ext.formats.storage import Formats
-from optax_ext.formats.weight import MASTER, PARAM, UPDATE
+from optax_ext.formats.weight import MASTER, PARAM, STEP, UPDATE
 from pallas_kernels.dispatch import Request
-from pallas_kernels.jax_internals.tracers import current_trace, knowing_its_sum
+from pallas_kernels.jax_internals.tracers import current_trace
+from pallas_kernels.jax_internals.update_tracer import Destination, with_destination
 from pallas_kernels.origin import origin_of
 from pallas_kernels.primitive import sees_sums
 from pallas_kernels.task import Arrays
@@ -60,7 +66,10 @@ class Driver:
         guards: Guards,
         request: Request,
         usage: Usage = Usage(),  # noqa: B008
+        seed: np.uint32 | jax.Array = np.uint32(0),  # noqa: B008
     ) -> None:
+        self._seed = seed
+        self._counters = counters_in(state)
         self._owner = owner
         self._state = state
         self.leaves = leaves
@@ -68,8 +77,13 @@ class Driver:
         self.request = request.in_environment()
         self.plans = trained_plans(leaves, usage, normed=guards.needs_norm)
         self._moves_weights = leaves.has_params and owner.aims_at_weights
-        self.offers_weights = self._moves_weights and sees_sums()
+        self._sees_sums = leaves.has_params and sees_sums()
+        self.offers_weights = self._moves_weights and self._sees_sums
         """Whether each leaf has its new weight among its results, beside its update."""
+
+    def offers_step(self, plan: Plan) -> bool:
+        """Whether the leaf has its exact step among its results."""
+        return self._sees_sums and is_half(plan.dtype) and bool(self._counters)
 
     def job(
         self, plan: Plan, maths: Maths, formats: Formats, arrays: Arrays, written: Sequence[str]
@@ -81,12 +95,16 @@ class Driver:
             arrays = arrays | {PARAM: self.leaves.param(plan.position)}
         if self.offers_weights:
             results += [PARAM, UPDATE_NORM] if listener.current().per_leaf else [PARAM]
+        # Rounding to nearest, with no master, is asked to lose small steps as PyTorch does.
+        writes_step = self.offers_step(plan) and bool(formats.stochastic or formats.weight.master)
+        results += [STEP] if writes_step else []
         body = LeafBody(
             maths=maths,
             formats=formats,
             noisy=formats.needs_noise(writes_weight=PARAM in arrays),
             writes_param=self.offers_weights,
             update_dtype=plan.update_dtype,
+            writes_step=writes_step,
         )
         return Job(plan, arrays, body, tuple(results), state_bytes=state_bytes)
 
@@ -102,10 +120,21 @@ class Driver:
 
     def _update(self, position: int, result: Arrays | None) -> Leaf:
         update = self.no_update(position) if result is None else result[UPDATE]
-        if not self.offers_weights:
-            return update
         old = self.leaves.param(position)
-        return knowing_its_sum(update, old=old, new=old if result is None else result[PARAM])
+        if result is None or STEP not in result:
+            new = old if result is None else result.get(PARAM)
+            return (
+                with_destination(update, Destination(old, new)) if self.offers_weights else update
+            )
+        after = functools.partial(
+            stochastic_sum,
+            weight=old,
+            seed=self._seed,
+            position=position,
+            counters=self._counters,
+        )
+        destination = Destination(old, result.get(PARAM), exact=result[STEP], after=after)
+        return with_destination(update, destination)
 
     def updates(self, results: Mapping[int, Arrays], **facts: Any) -> PyTree:
         """From the results of the leaves that have moved. The `facts` are fields of a `Record`."""

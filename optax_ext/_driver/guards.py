@@ -93,21 +93,23 @@ def guard(
 ) -> Verdict:
     dtype = scalar_dtype(each.weight.dtype for each in formats)
     scale = jnp.asarray(1 if guards.grad_scale is None else guards.grad_scale, dtype)
-    step = StepScalars({}, grad_factor=None if guards.grad_scale is None else 1 / scale)
+    factor = None if guards.grad_scale is None else 1 / scale
+    step = StepScalars({}, grad_shrink=guards.grad_shrink, grad_factor=factor)
     for flag in guards.skips:
         step = step.only_if(~jnp.asarray(flag, bool))
     if not guards.needs_norm:
         return Verdict(step)
     squares = sum_of_squares(plans, request)
     norm, shrink = (x.astype(dtype) for x in squares.norm())
-    factor = 1 / (shrink * scale)
-    unscaled = squares.unscaled_norm(scale)
+    further = shrink if guards.grad_shrink is None else shrink / guards.grad_shrink
+    factor = 1 / (further * scale)
+    unscaled = norm / scale / further
     if guards.skip_above is not None:
         step = step.only_if(unscaled <= jnp.asarray(guards.skip_above, unscaled.dtype))
     if guards.clip_norm is not None:
         # Two factors together unscale and clip. One alone could underflow.
         limit = jnp.asarray(guards.clip_norm, dtype)
-        within = norm <= limit * shrink * scale
+        within = norm <= limit * further * scale
         factor = jnp.where(within, factor, limit / jnp.where(within, 1, norm))
         step = step._replace(grad_shrink=shrink, grad_factor=factor)
     if guards.skip_nonfinite:

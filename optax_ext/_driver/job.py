@@ -14,7 +14,7 @@ from optax_ext._driver.scalars import INDEX, StepScalars
 from optax_ext._frontend.row_grad import RowGrad, merged
 from optax_ext._frontend.trees import PyTree
 from optax_ext.formats.storage import is_scale
-from optax_ext.formats.weight import PARAM, UPDATE
+from optax_ext.formats.weight import PARAM, STEP, UPDATE
 from pallas_kernels.places import split_like
 from pallas_kernels.scatter import scatter
 from pallas_kernels.sharding import Placement
@@ -42,8 +42,6 @@ class Job:
     """Whether only the step's `layer` is worked on. The gradient then holds that layer alone."""
     is_cut_out: bool = dataclasses.field(default=False, metadata=STATIC)
     """Whether all of its arrays hold only the step's `layer` of a larger leaf."""
-    sum_axes: tuple[str, ...] = dataclasses.field(default=(), metadata=STATIC)
-    """The mesh axes over which a sum of its results has to be completed."""
     state_bytes: int = dataclasses.field(default=0, metadata=STATIC)
     note: str = dataclasses.field(default="", metadata=STATIC)
     """This and the size of the leaf's state are for `explain`."""
@@ -53,26 +51,23 @@ class Job:
         return isinstance(self.body, LeafBody) and self.body.noisy
 
     @property
-    def _gives_only_update(self) -> bool:
-        return UPDATE in self.results and PARAM not in self.results
+    def is_applied_later(self) -> bool:
+        """Whether the weight moves in a second pass, by an update that this job writes."""
+        return STEP in self.results or (UPDATE in self.results and PARAM not in self.results)
 
     def narrowed(self, used: Collection[str]) -> "Job":
-        """Without the update or else the weight, where it offers both and one is not used."""
-        dropped = {UPDATE_NORM} - set(used)
+        """Without those of its update, its exact step and its weight that are not used."""
+        dropped = {UPDATE_NORM, STEP} - set(used)
         body = self.body
-        if isinstance(body, LeafBody) and {UPDATE, PARAM} <= set(self.results):
-            if UPDATE not in used:
+        if isinstance(body, LeafBody):
+            is_weight_used = PARAM in used or UPDATE_NORM in used
+            if UPDATE not in used and (PARAM in self.results or STEP in used):
                 dropped.add(UPDATE)
-                body = dataclasses.replace(body, update_dtype=None)
-            elif PARAM not in used and UPDATE_NORM not in used:
+            elif not is_weight_used:
                 dropped.add(PARAM)
-                body = dataclasses.replace(body, writes_param=False)
+            body = body.without(dropped, is_sum_taken=PARAM in used)
         results = tuple(name for name in self.results if name not in dropped)
         return dataclasses.replace(self, body=body, results=results)
-
-    def with_sum_axes(self, *scalars: StepScalars) -> "Job":
-        """Only the types of a trace show how arrays vary under `shard_map`, so it asks them now."""
-        return dataclasses.replace(self, sum_axes=self.runs_on.splitting_axes((self, scalars)))
 
     @property
     def runs_on(self) -> Placement:
@@ -121,7 +116,7 @@ class Job:
             body=self.body,
             strides=self.runs_on.strides(self.local_shape) if self.noisy else None,
             number=number,
-            fusible=self.fusible or self._gives_only_update,
+            fusible=self.fusible or self.is_applied_later,
             source=self.plan.source,
             broadcasts=self.broadcasts,
             stacked=frozenset(arrays if self.in_one_layer else ()),
@@ -144,7 +139,7 @@ class Job:
 
     def split_like_operands(self, results: Arrays) -> Arrays:
         """Gathers the results that replace an array which is split less than the work is."""
-        homes = self.arrays | {UPDATE: self.arrays.get(PARAM, self.plan.grad)}
+        homes = self.arrays | dict.fromkeys((UPDATE, STEP), self.arrays.get(PARAM, self.plan.grad))
         return {name: split_like(x, homes.get(name)) for name, x in results.items()}
 
     def finished(
@@ -152,20 +147,20 @@ class Job:
     ) -> Arrays:
         """The shard's new arrays, from its task's results."""
         tables = dict(self.arrays)
-        if self._gives_only_update and self.plan.update_dtype == jnp.float16 != self.plan.dtype:
+        if self.is_applied_later and self.plan.update_dtype == jnp.float16 != self.plan.dtype:
             warnings.warn(
                 f"The update of the {self.plan.dtype} parameter {self.plan.path} is float16, like "
                 "its gradient, and so underflows below 6e-8. Cast the gradients to float32, or "
                 "put this library's optimizer last, and apply its updates under the same jax.jit.",
                 stacklevel=2,
             )
-        if UPDATE in results:
+        for name in results.keys() & {UPDATE, STEP}:
             # Adding -0 leaves every parameter bit for bit as it was.
-            nothing = -jnp.zeros((), results[UPDATE].dtype)
+            nothing = -jnp.zeros((), results[name].dtype)
             if step.enabled is not None:
-                results = results | {UPDATE: jnp.where(step.enabled, results[UPDATE], nothing)}
+                results = results | {name: jnp.where(step.enabled, results[name], nothing)}
             if ids is not None:
-                tables[UPDATE] = jnp.full(self.local_shape, nothing)
+                tables[name] = jnp.full(self.local_shape, nothing)
         if ids is None:
             return results
         return {name: scatter(tables[name], ids, x, target) for name, x in results.items()}

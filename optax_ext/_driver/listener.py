@@ -68,6 +68,10 @@ class Listener:
     records: list[Record] = dataclasses.field(default_factory=list)
     parts: list[Part] = dataclasses.field(default_factory=list)
 
+    def fresh(self) -> "Listener":
+        """One that wants the same, and has heard nothing yet."""
+        return Listener(measures=self.measures, per_leaf=self.per_leaf)
+
 
 _current = contextvars.ContextVar[Listener]("listener")
 _cache_key = jax.make_user_context(0)

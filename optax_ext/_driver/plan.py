@@ -11,7 +11,7 @@ from optax_ext._driver.shardings import told
 from optax_ext._frontend import row_grad
 from optax_ext._frontend.row_grad import RowGrad
 from optax_ext._frontend.trees import Leaf, Mismatch, PyTree, Tree, is_array, is_inexact
-from optax_ext.formats.floats import widened
+from optax_ext.formats.floats import is_half, widened
 from pallas_kernels.sharding import Placement
 from pallas_kernels.task import STATIC, Source
 
@@ -101,6 +101,10 @@ def _checked_gradient(
 
 def is_trainable(x: Leaf) -> bool:
     return is_inexact(x) and jax.typeof(x).dtype.itemsize > 1
+
+
+def is_half_array(x: Leaf) -> bool:
+    return is_array(x) and is_half(jax.typeof(x).dtype)
 
 
 def _update_dtype(grad: Leaf, dtype: np.dtype) -> np.dtype:

@@ -28,9 +28,12 @@ def _on_shards(body: Body, formats: Formats, arrays: Arrays, results: tuple[str,
 @functools.partial(jax.jit, static_argnums=0)
 def decoded(formats: Formats, stored: Arrays) -> Arrays:
     def body(stored: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
-        return formats.decode(stored, tile)
+        return {names[slot]: x for slot, x in formats.decode(stored, tile).items()}
 
-    return _on_shards(body, formats, stored, tuple(slot.name for slot, _ in formats.slots))
+    # Under its slot's own name, a value would take the place of the codes.
+    names = {slot.name: f"{slot.name}_value" for slot, _ in formats.slots}
+    results = _on_shards(body, formats, stored, tuple(names.values()))
+    return {slot: results[name] for slot, name in names.items()}
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext.formats.bits import scramble
+from optax_ext.formats.bits import scramble, stream
 from pallas_kernels.task import Arrays, Scalars, Tile
 
 T = TypeVar("T")
@@ -29,6 +29,8 @@ class StepScalars(NamedTuple):
     grad_shrink: jax.Array | None = None
     grad_factor: jax.Array | None = None
     noise_key: jax.Array | None = None
+    noise_phase: jax.Array | None = None
+    """For `counter`."""
     layer: jax.Array | None = None
 
     def flat(self) -> Scalars:
@@ -73,9 +75,17 @@ class StepScalars(NamedTuple):
             return taken
         return jax.tree.map(lambda a, b: jnp.where(self.enabled, a, b), taken, skipped)  # type: ignore[arg-type]
 
-    def noise(self, operands: Arrays, tile: Tile) -> jax.Array:
+    def _keyed_index(self, operands: Arrays, tile: Tile) -> jax.Array:
         assert self.noise_key is not None
-        return scramble((operands[INDEX] if INDEX in operands else tile.index()) + self.noise_key)
+        return (operands[INDEX] if INDEX in operands else tile.index()) + self.noise_key
+
+    def noise(self, operands: Arrays, tile: Tile) -> jax.Array:
+        return scramble(self._keyed_index(operands, tile))
+
+    def counter(self, operands: Arrays, tile: Tile) -> jax.Array:
+        """A number for each element, which grows by one in each step."""
+        assert self.noise_phase is not None
+        return stream(self._keyed_index(operands, tile), 1) + self.noise_phase
 
 
 def next_count(count: jax.Array, *, seeds_noise: bool = False) -> jax.Array:

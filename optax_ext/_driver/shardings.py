@@ -7,6 +7,7 @@ import jax
 from jax.sharding import PartitionSpec, Sharding
 
 from optax_ext._frontend.trees import PyTree, Tree
+from pallas_kernels.sharding import Placement
 
 _told = jax.make_user_context(frozenset())
 """Pairs of a path and a sharding. They change what is traced, so they key the cache of `jit`."""
@@ -14,6 +15,17 @@ _told = jax.make_user_context(frozenset())
 
 def told() -> dict[str, Sharding | PartitionSpec]:
     return dict(_told.value)
+
+
+def check_split_is_known(placement: Placement, arrays: PyTree, *, what: str, path: str) -> None:
+    if placement.may_hide_a_split(arrays):
+        raise ValueError(
+            f"{what} needs to know which gradients are shards, and within shard_map or pmap it "
+            f"cannot see that for {path}. If the devices hold shards of one model, write "
+            "optax_ext.with_shardings(tx, specs) with the parameters' in_specs. If each holds "
+            "whole parameters, as copies or as a run of its own, write "
+            "optax_ext.with_shardings(tx, jax.P())."
+        )
 
 
 def telling(shardings: PyTree, params: PyTree) -> contextlib.AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from optax_ext._driver.body import UPDATE_NORM
@@ -61,6 +62,17 @@ def with_layer(stacks: Arrays, layers: Arrays, layer: jax.Array) -> Arrays:
     return jax.tree.map(put, stacks, layers)
 
 
+def layers_and_next(layers: int, *, reverse: bool = False) -> tuple[jax.Array, jax.Array]:
+    """What a scan slices to learn each round's layer, and the one to fetch meanwhile.
+
+    A loop must not compute the second from its counter: the XLA of JAX 0.10.2 and 0.11.0 replaces
+    the index `min(i + 1, last)` of a slice by `i`.
+    """
+    numbers = np.arange(layers, dtype=np.int32)
+    following = np.clip(numbers + (-1 if reverse else 1), 0, layers - 1)
+    return jnp.asarray(numbers), jnp.asarray(following)
+
+
 def cut_out(job: Job) -> Job:
     """For a job whose arrays hold one layer of its leaf."""
     plan = dataclasses.replace(job.plan, shape=(1, *job.plan.shape[1:]))
@@ -78,19 +90,20 @@ def _by_layers(job: Job, perform: Perform) -> Arrays:
         like = places.fetched(next(x for x in jax.tree.leaves(job) if x.shape == job.plan.shape))
         return places.split_like(jnp.zeros_like(like, types[name].dtype), like)
 
-    def update(layer: jax.Array, carry: tuple[Arrays, Job]) -> tuple[Arrays, Job]:
+    def update(carry: tuple[Arrays, Job], numbers: tuple[jax.Array, jax.Array]) -> PyTree:
         stacks, current = carry
+        layer, next_layer = numbers
         latest = dataclasses.replace(
             job, arrays={k: stacks.get(k, x) for k, x in job.arrays.items()}
         )
-        following = layer_of(latest, jnp.minimum(layer + 1, layers - 1))
+        following = layer_of(latest, next_layer)
         results = perform(cut_out(current), layer)
         # Unless it is certain that a stack is read before it is written, XLA copies it.
         following, results = places.fenced((following, results))
-        return with_layer(stacks, results, layer), following
+        return (with_layer(stacks, results, layer), following), None
 
     stacks = {name: stack(name) for name in job.results}
-    return lax.fori_loop(jnp.int32(0), jnp.int32(layers), update, (stacks, first))[0]
+    return lax.scan(update, (stacks, first), layers_and_next(layers))[0][0]
 
 
 def update(jobs: Sequence[Job], perform: Sequence[Perform]) -> list[Arrays]:

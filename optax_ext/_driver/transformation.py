@@ -1,17 +1,20 @@
 """What all of this library's transformations have in common."""
 
+import dataclasses
+from collections.abc import Container
 from typing import NamedTuple
 
 import jax
 import optax
 
 from optax_ext._driver import listener
-from optax_ext._driver.eager import compiled, is_traced
+from optax_ext._driver.eager import compiled, compiled_with_extra, is_traced
 from optax_ext._driver.fresh import near
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.options import Extra, check_weight
-from optax_ext._frontend.trees import PyTree
+from optax_ext._frontend.trees import Name, PyTree
 from pallas_kernels import places, primitive
+from pallas_kernels.jax_internals.tracers import is_left_to_host
 
 
 class Driven(NamedTuple):
@@ -19,6 +22,8 @@ class Driven(NamedTuple):
     state: PyTree
     overflowed: jax.Array | None = None
     """Under `Guards.drops_overflow`, whether the call was dropped."""
+    rates: tuple[Number, ...] = ()
+    """From one that leaves its record to the guard around it, the learning rates."""
 
 
 class Transformation:
@@ -26,6 +31,8 @@ class Transformation:
 
     needs_jit: bool = False
     """Whether it traces anew on each call, so that a call outside `jit` has to be compiled."""
+    follows_guards: bool = True
+    """Whether it unscales and skips by itself, as a call's extra arguments ask."""
     drops_overflows: bool = True
     """Whether it acts on `Guards.drops_overflow`."""
 
@@ -33,6 +40,15 @@ class Transformation:
     def aims_at_weights(self) -> bool:
         """Whether its updates are changes of the weights, rather than a bare direction."""
         return True
+
+    @property
+    def keeps_masters(self) -> bool:
+        """Whether its state shows, by their masters, which weights are 16-bit."""
+        return False
+
+    def unread(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Container[Name]:
+        """The gradients that a guard around it must not count."""
+        return ()
 
     def rates_at(self, state: PyTree) -> tuple[Number, ...]:
         """The learning rates of the update that starts from this state, if it can tell."""
@@ -57,8 +73,13 @@ class Transformation:
 
     def _update(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> PyTree:
         fetched = places.in_device_memory({"grads": grads, "state": state, "params": params})
-        new = self.drive(**fetched, extra=extra)
-        return places.back_in_memory_of(new[:2], (grads if params is None else params, state))
+        if is_traced(state) and is_left_to_host():
+            # XLA aborts if it can simplify any of the host's operations to an argument.
+            fetched["state"] = jax.tree.map(places.fenced, fetched["state"])
+        updates, new = self.drive(**fetched, extra=extra)[:2]
+        return places.back_in_memory_of(
+            (updates, new), (grads if params is None else params, state)
+        )
 
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
@@ -67,12 +88,40 @@ class Transformation:
         args = updates, state, params, extra
         needs_jit = self.needs_jit or places.any_on_host(state)
         is_eager = needs_jit and not is_traced(args) and not primitive.sees_sums()
-        return compiled(self._update, *args) if is_eager else self._update(*args)
+        if is_eager:
+            return compiled_with_extra(self._update, updates, state, params, extra=extra)
+        return self._update(*args)
 
     def for_optax(self) -> optax.GradientTransformationExtraArgs:
         tx = OwnTransformation(self.init, self.update)
         tx.owner = self
         return tx
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Wrapper(Transformation):
+    tx: optax.GradientTransformation
+
+    @property
+    def aims_at_weights(self) -> bool:
+        owner = owner_of(self.tx)
+        return owner is None or owner.aims_at_weights
+
+    @property
+    def keeps_masters(self) -> bool:
+        owner = owner_of(self.tx)
+        return owner is None or owner.keeps_masters
+
+
+class Transparent(Wrapper):
+    """A wrapper whose state is that of `tx`."""
+
+    def init(self, params: PyTree) -> PyTree:
+        return self.tx.init(params)
+
+    def rates_at(self, state: PyTree) -> tuple[Number, ...]:
+        owner = owner_of(self.tx)
+        return owner.rates_at(state) if owner else ()
 
 
 class OwnTransformation(optax.GradientTransformationExtraArgs):

@@ -18,7 +18,8 @@ from optax_ext._driver import streaming
 from optax_ext._driver.body import UPDATE_NORM, Change
 from optax_ext._driver.job import Job
 from optax_ext._driver.scalars import StepScalars, scalar_dtype
-from optax_ext.formats.bits import scramble
+from optax_ext._driver.shardings import check_split_is_known
+from optax_ext.formats.bits import scramble, stream
 from pallas_kernels import dispatch, places, primitive, sharding
 from pallas_kernels.backends import xla
 from pallas_kernels.backends.xla.ordering import true_after
@@ -37,20 +38,21 @@ def run(
     jobs: Sequence[Job], step: StepScalars, request: Request, *, after: Sequence[jax.Array] = ()
 ) -> list[Arrays]:
     """Each job's results. Work on one layer starts only once the arrays in `after` are known."""
-    jobs = [job.with_sum_axes(step) if UPDATE_NORM in job.results else job for job in jobs]
+    for job in (job for job in jobs if UPDATE_NORM in job.results):
+        _check_can_be_summed(job)
     work = Updating(list(map(_unfetched, jobs)), step, list(after))
     return places.in_device_memory(primitive.stage(work, request))
 
 
 def total(jobs: Sequence[Job], request: Request) -> Arrays:
     """The sum of each result over all elements of one or more jobs."""
-    if any(job.plan.placement.is_blind() for job in jobs):
-        raise ValueError(
-            "The global norm needs to know which gradients are shards, which pmap and "
-            "shard_map(check_vma=False) hide. Use check_vma=True, or say so with "
-            "optax_ext.with_shardings(tx, jax.P()) if every device holds whole parameters."
-        )
-    return primitive.stage(Summing([_unfetched(job).with_sum_axes() for job in jobs]), request)[0]
+    for job in jobs:
+        _check_can_be_summed(job)
+    return primitive.stage(Summing(list(map(_unfetched, jobs))), request)[0]
+
+
+def _check_can_be_summed(job: Job) -> None:
+    check_split_is_known(job.plan.placement, job, what="The global norm", path=job.plan.path)
 
 
 @jax.tree_util.register_dataclass
@@ -106,9 +108,12 @@ class Updating:
         dtype = scalar_dtype(plan.dtype for plan in plans)
         step = self.step.times_each([plan.grad_factor for plan in plans], dtype)
         if step.noise_key is None or not any(job.noisy for job in self.jobs):
-            return step._replace(noise_key=None)
+            return step._replace(noise_key=None, noise_phase=None)
         positions = np.array([plan.position for plan in plans], np.int32)
         keys = scramble(step.noise_key + positions)
+        if step.noise_phase is not None:  # A counter starts from key + index, so cancel the key.
+            offsets = stream(scramble(jnp.asarray(positions)) - keys, 1)
+            step = step._replace(noise_phase=step.noise_phase + offsets)
         if step.layer is not None and any(job.is_cut_out for job in self.jobs):
             # The noise hashes key + index, so this gives a layer its indices in the whole leaf.
             sizes = [x.runs_on.strides(x.local_shape)[0] * x.is_cut_out for x in self.jobs]
@@ -160,7 +165,7 @@ def _by_mesh(jobs: Sequence[Job]) -> list[dict[int, Job]]:
 def _add_up_shards(jobs: dict[int, Job], request: Request, target: Target) -> Arrays:
     by_axes = collections.defaultdict(list)
     for job in jobs.values():
-        by_axes[job.sum_axes].append(job.task(0, target)[0])
+        by_axes[job.runs_on.splitting_axes].append(job.task(0, target)[0])
     sums = {axes: dispatch.total(tasks, request, target) for axes, tasks in by_axes.items()}
     return add([lax.psum(own, axes) for axes, own in sums.items()])
 
@@ -199,5 +204,5 @@ def _update_norm(
         step = step.times(after.astype(jnp.float32))
     reading = dataclasses.replace(task, body=Change(job.body))  # type: ignore[arg-type]
     squares = xla.run([reading], step.flat(), target)[0][UPDATE_NORM]
-    norm = jnp.sqrt(lax.psum(squares.sum(), job.sum_axes))
+    norm = jnp.sqrt(lax.psum(squares.sum(), job.runs_on.splitting_axes))
     return {UPDATE_NORM: step.unless_skipped(norm, jnp.zeros_like(norm))}

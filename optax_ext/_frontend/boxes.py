@@ -26,6 +26,10 @@ def _is_named_array(x: PyTree) -> bool:
     return hasattr(x, "axis_names") and hasattr(x, "array")
 
 
+def is_flax_box(x: PyTree) -> bool:
+    return is_variable(x) or hasattr(x, "replace_boxed")
+
+
 def is_box(x: PyTree) -> bool:
     return is_variable(x) or _is_partitioned(x) or _is_named_array(x)
 

@@ -38,7 +38,8 @@ def scalar(name: str, value: object) -> Number:
     if jax.export.is_symbolic_dim(value):  # type: ignore[arg-type]
         return jnp.asarray(value)
     if not isinstance(value, int | float | np.generic | np.ndarray | jax.Array):
-        raise TypeError(f"{name} must be a number, not {value!r}.")
+        remedy = " To give it a schedule, use optax.inject_hyperparams." if callable(value) else ""
+        raise TypeError(f"{name} must be a number, not {value!r}.{remedy}")
     if np.ndim(value):
         raise ValueError(f"{name} must be a scalar, but has shape {np.shape(value)}.")
     # optax.inject_hyperparams gives hyperparameters the dtype of complex parameters.

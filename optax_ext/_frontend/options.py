@@ -23,6 +23,8 @@ WINDOW_ARGUMENTS = ("batch_weight", "close_window")
 KNOWN_ARGUMENTS = (*STEP_ARGUMENTS, *WINDOW_ARGUMENTS, "shardings")
 DROPS_OVERFLOW = "optax_ext_drops_overflow"
 """The extra argument with which `dynamic_loss_scale` sets `Guards.drops_overflow`."""
+GRAD_SHRINK = "optax_ext_grad_shrink"
+"""The extra argument with which an outer guard sets `Guards.grad_shrink`."""
 BY_LEAF = "by_leaf"
 """The `state_dtype` of a storage that stands for several."""
 
@@ -35,7 +37,8 @@ Extra = Mapping[str, object]
 
 def handed_on(extra: Extra) -> Extra:
     """What a wrapper passes on, once it has acted on the step's own arguments."""
-    return {name: x for name, x in extra.items() if name not in (*STEP_ARGUMENTS, DROPS_OVERFLOW)}
+    acted_on = *STEP_ARGUMENTS, DROPS_OVERFLOW, GRAD_SHRINK
+    return {name: x for name, x in extra.items() if name not in acted_on}
 
 
 def check_weight(state: PyTree, extra: Extra) -> None:
@@ -70,6 +73,8 @@ class Guards:
     clip_norm: Number | None = None
     skip_above: Number | None = None
     grad_scale: Number | None = None
+    grad_shrink: jax.Array | None = None
+    """A factor that comes first, where a clip needs a larger scale than a float can hold."""
     skips: tuple[Number, ...] = ()
     """The step is skipped if any of these is true."""
     drops_overflow: bool = dataclasses.field(default=False, metadata={"static": True})
@@ -90,6 +95,7 @@ class Guards:
         return dataclasses.replace(
             self,
             grad_scale=None if scale is None else checks.positive("grad_scale", scale),
+            grad_shrink=extra.get(GRAD_SHRINK),  # type: ignore[arg-type]
             skips=tuple(checks.scalar(name, flag) for name, flag in given.items()),
             drops_overflow=DROPS_OVERFLOW in extra,
         )

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext._frontend.boxes import unwrapped
+from optax_ext._frontend.boxes import is_flax_box, unwrapped
 from optax_ext._frontend.optax_internals import DIMENSION_NUMBERS, as_given
 from optax_ext._frontend.row_grad import RowGrad
 
@@ -47,9 +47,8 @@ def is_numeric(x: Leaf) -> bool:
     return is_array(x) and not jnp.issubdtype(jax.typeof(x).dtype, jax.dtypes.extended)
 
 
-def _bare(path: jax.tree_util.KeyPath) -> jax.tree_util.KeyPath:
-    """The path without the key that one of NNX's variables adds."""
-    return path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
+_BOXED = (jax.tree_util.GetAttrKey("value"),)
+"""The key that one of Flax's boxes adds to a path."""
 
 
 class Name(tuple[str, ...]):
@@ -57,7 +56,7 @@ class Name(tuple[str, ...]):
 
     @classmethod
     def of(cls, path: jax.tree_util.KeyPath) -> "Name":
-        return cls(jax.tree_util.keystr((key,), simple=True) for key in _bare(path))
+        return cls(jax.tree_util.keystr((key,), simple=True) for key in path)
 
     def __str__(self) -> str:
         return "/".join(self)
@@ -79,7 +78,11 @@ class Tree:
 
     @functools.cached_property
     def names(self) -> list[Name]:
-        return [Name.of(key) for key in self.keys]
+        boxes = set()
+        if any(key[-1:] == _BOXED for key in self.keys):  # It may also be a field of the user's.
+            nodes = jax.tree.leaves_with_path(self.build(self.leaves), is_leaf=is_flax_box)
+            boxes = {path + _BOXED for path, node in nodes if is_flax_box(node)}
+        return [Name.of(key[:-1] if key in boxes else key) for key in self.keys]
 
     @property
     def by_name(self) -> dict[Name, Leaf]:

@@ -6,6 +6,7 @@ orthogonalisation over the devices, and `newton_schulz` does it for one matrix.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
@@ -14,16 +15,14 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_ext._driver import listener
-from optax_ext._driver.driver import Usage, trained_plans
 from optax_ext._driver.fit import check_type
-from optax_ext._driver.guards import Verdict, guard
 from optax_ext._driver.plan import plan_leaves
 from optax_ext._driver.transformation import Driven, Transformation, owner_of
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.optax_internals import as_given, keeps_tree_functions
-from optax_ext._frontend.options import BY_LEAF, Arguments, Extra, Settings, handed_on
-from optax_ext._frontend.trees import Leaf, PyTree, Tree
+from optax_ext._frontend.options import BY_LEAF, Arguments, Extra, Settings
+from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree
 from optax_ext._muon.matrices import EXAMPLE, Axes, matrix_axes
 from optax_ext._muon.momentum import MomentumState, orthogonal_descent
 from optax_ext._muon.newton_schulz import USUAL, polynomials
@@ -31,11 +30,10 @@ from optax_ext._muon.sharing import Method
 from optax_ext._optimizer.descent import Descent
 from optax_ext._step.metrics import rates_used
 from optax_ext._step.recorded import Call
+from optax_ext._step.traced import TracedStep
 from optax_ext.aliases import adamw
-from optax_ext.formats.storage import Formats
-from optax_ext.formats.weight import WeightFormat
 from optax_ext.wrappers.fuse import fuse
-from pallas_kernels.jax_internals.tracers import current_trace
+from optax_ext.wrappers.guarded import Guarded, following_guards
 
 _SHARED = ("master_weights", "state_dtype", "rounding", "seed", "backend", "interpret")
 
@@ -61,18 +59,10 @@ class _Part(NamedTuple):
         return tree.build(x if i in self.positions else None for i, x in enumerate(leaves))
 
 
-def _as_arguments(verdict: Verdict) -> Extra:
-    """The extra arguments with which any of our transformations follows the verdict."""
-    step = verdict.step
-    extra = {} if step.enabled is None else {"skip_update": ~step.enabled}
-    if step.grad_factor is not None:
-        shrink = 1 if step.grad_shrink is None else step.grad_shrink
-        extra["grad_scale"] = 1 / step.grad_factor / shrink
-    return extra
-
-
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Muon(Transformation):
+    """Hands each leaf to one of its two parts. The guards stand in front of it."""
+
     arguments: Arguments
     settings: Settings
     descent: Descent
@@ -107,7 +97,7 @@ class _Muon(Transformation):
             others = adamw(**step, **storage(rest))
         elif owner_of(others) is None:
             others = fuse(others, **storage(rest))
-        return [_Part(fuse(plain, **storage(axes)), axes), _Part(others, rest)]
+        return [_Part(fuse(plain, **storage(axes)), axes), _Part(following_guards(others), rest)]
 
     @functools.cached_property
     def _without_leaves(self) -> list[_Part]:
@@ -128,47 +118,44 @@ class _Muon(Transformation):
         tree = Tree.of(params)
         return MuonState(*(x.tx.init(x.share(tree, tree.leaves)) for x in self.parts(params)))
 
-    def rates_at(self, state: MuonState) -> tuple[Number, ...]:
-        return (self.descent.rate_at(state.matrices.inner_state.count),)
+    @property
+    def keeps_masters(self) -> bool:
+        return self.settings.storage.master_weights is not None
 
-    def drive(self, grads: PyTree, state: MuonState, params: PyTree, extra: Extra) -> Driven:
+    def rates_at(self, state: MuonState) -> tuple[Number, ...]:
+        return self.descent.rates_in_any_trace(state.matrices.inner_state.count)
+
+    def _calls(self, grads: PyTree, state: MuonState, params: PyTree, extra: Extra) -> list[Call]:
         check_type(state, MuonState)
-        leaves = plan_leaves(grads, params, template=grads, state=state)
+        leaves = plan_leaves(grads, params, template=grads)
         tree = leaves.tree
-        guards = self.settings.guards.for_call(extra)
-        request = self.settings.request.in_environment()
-        plans = trained_plans(leaves, Usage(), normed=True)
-        verdict = guard(guards, plans, [Formats(WeightFormat(x.dtype), ()) for x in plans], request)
-        parts = self.parts(tree.build(tree.leaves))
-        matrices, others = (
+        return [
             Call(
                 tx=part.tx,
                 grads=part.share(tree, leaves.grads),
                 state=own,
                 params=part.share(tree, tree.leaves) if leaves.has_params else None,
-                extra={**handed_on(extra), **_as_arguments(verdict)},
-            ).update()
-            for part, own in zip(parts, state, strict=True)
-        )
-        rates = self.rates_at(state)
+                extra=extra,
+            )
+            for part, own in zip(self.parts(tree.build(tree.leaves)), state, strict=True)
+        ]
+
+    def unread(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Container[Name]:
+        if self.arguments["others"] is None:
+            return ()
+        return TracedStep(self._calls(grads, state, params, extra)[1]).usage.unread
+
+    def drive(self, grads: PyTree, state: MuonState, params: PyTree, extra: Extra) -> Driven:
+        matrices, others = (call.update() for call in self._calls(grads, state, params, extra))
+        listener.current().records += [*matrices.records, *others.records]
+        rates: tuple[Number, ...] = (self.descent.rate_at(state.matrices.inner_state.count),)
         if self.arguments["others"] is not None and listener.current().measures:
             rates += rates_used(state.others, others.state, others.records)
-        records = [*matrices.records, *others.records]
-        record = listener.Record(
-            owner=self,
-            state=state,
-            guards=guards,
-            request=request,
-            moves=[move for own in records for move in own.moves],
-            trace=current_trace(),
-            norm=verdict.norm,
-            rates=rates,
-            lazy={path for own in records for path in own.lazy},
-        )
-        listener.current().records.append(record)
-        owners = (matrices if i in parts[0].positions else others for i in range(len(tree.leaves)))
-        updates = tree.build(owner.updates[i] for i, owner in enumerate(owners))
-        return Driven(updates, MuonState(matrices.state, others.state))
+        # A part has no update for the other's leaves.
+        pairs = itertools.zip_longest(matrices.updates, others.updates)
+        tree = Tree.of(grads if params is None else params)
+        updates = tree.build(other if own is None else own for own, other in pairs)
+        return Driven(updates, MuonState(matrices.state, others.state), rates=rates)
 
 
 @keeps_tree_functions
@@ -248,9 +235,13 @@ def muon(
         adjust_lr=checks.one_of("adjust_lr", adjust_lr, ("original", "match_rms_adamw")),
         compute_dtype=checks.dtype_name("compute_dtype", compute_dtype, *floats),
     )
-    return _Muon(
+    settings = Settings.of(arguments, against_int4="Muon")
+    parts = _Muon(
         arguments=arguments,
-        settings=Settings.of(arguments, against_int4="Muon"),
+        settings=settings,
         descent=Descent.of(arguments, decoupled=True),
         method=method,
+    )
+    return Guarded(
+        tx=parts.for_optax(), guards=settings.guards, request=settings.request
     ).for_optax()

@@ -10,7 +10,7 @@ from optax_ext._driver.fields import fresh_field, refilled
 from optax_ext._driver.fit import misfit
 from optax_ext._driver.fresh import zeros_from
 from optax_ext._driver.plan import needs_params
-from optax_ext._driver.shardings import told
+from optax_ext._driver.shardings import check_split_is_known, told
 from optax_ext._frontend.checks import Number
 from optax_ext._frontend.trees import PyTree, Tree
 from optax_ext._muon.matrices import Axes
@@ -27,10 +27,11 @@ class MomentumState(NamedTuple):
 
 def _placement(x: jax.Array, path: str) -> Placement:
     placement = Placement.of(x, told().get(path))
-    if placement.axes is None and jax.typeof(x).manual_axis_type.varying:
+    check_split_is_known(placement, x, what="Muon", path=path)
+    if placement.manual:
         raise ValueError(
-            f"Within shard_map, muon cannot see which axes of {path} are split. Tell it with "
-            "optax_ext.with_shardings, and make all axes of the mesh manual."
+            f"Muon cannot gather {path} within a shard_map over only some axes of the mesh. Make "
+            "all of its axes manual."
         )
     return placement
 

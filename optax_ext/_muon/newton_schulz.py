@@ -32,19 +32,23 @@ _MARGIN = 1.01
 
 def polynomials(coefficients: ArrayLike | str, steps: int) -> tuple[Polynomial, ...]:
     """One for each step, from the arguments `ns_coeffs` and `ns_steps`."""
-    if not isinstance(steps, int | np.integer) or steps < 1:
+    if not isinstance(steps, int | np.integer) or isinstance(steps, bool) or steps < 1:
         raise ValueError(f"ns_steps is {steps!r}. Pass a Python integer of at least 1.")
     if isinstance(coefficients, str):
         checks.one_of("ns_coeffs", coefficients, ("polar_express",))
         table = np.array(_POLAR_EXPRESS)
         table[:-1] /= _MARGIN ** np.array([1, 3, 5])
         coefficients = table[np.minimum(np.arange(steps), len(table) - 1)]
-    if np.shape(coefficients) not in ((3,), (steps, 3)):
-        raise ValueError(
-            f"ns_coeffs has shape {np.shape(coefficients)}, and ns_steps is {steps}. Pass three "
-            'numbers, three for each step, or "polar_express".'
-        )
-    return tuple(map(tuple, np.broadcast_to(coefficients, (steps, 3)).tolist()))
+    remedy = 'Pass three finite numbers, three for each step, or "polar_express".'
+    try:
+        table = np.asarray(coefficients, float)
+    except (TypeError, ValueError):
+        raise TypeError(f"ns_coeffs is {coefficients!r}. {remedy}") from None
+    if table.shape not in ((3,), (steps, 3)):
+        raise ValueError(f"ns_coeffs has shape {table.shape}, and ns_steps is {steps}. {remedy}")
+    if not np.isfinite(table).all():
+        raise ValueError(f"ns_coeffs is {coefficients!r}. {remedy}")
+    return tuple(map(tuple, np.broadcast_to(table, (steps, 3)).tolist()))
 
 
 def _runs(steps: Sequence[Polynomial], x: jax.Array) -> list[Sequence[Polynomial]]:

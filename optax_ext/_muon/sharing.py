@@ -20,8 +20,9 @@ from optax_ext._muon.newton_schulz import Polynomial, orthogonalised
 from optax_ext.formats.floats import widened
 from pallas_kernels.sharding import Placement, on_shards
 
-_SMALLEST_NORM = 1e-7
 _MOST_IN_A_BATCH = 2**23  # Elements. Small matrices alone would leave an accelerator idle.
+
+_WIDEST_EXPONENT = 120
 
 Names = tuple[str, ...]
 
@@ -78,8 +79,13 @@ def _in_dtype(
     stacks: Sequence[jax.Array], *, dtype: str, split: _Split, method: Method
 ) -> list[jax.Array]:
     def normalised(stack: jax.Array) -> jax.Array:
-        squares = lax.psum(jnp.sum(stack**2, (1, 2), keepdims=True), split.rows + split.columns)
-        return (stack / jnp.maximum(jnp.sqrt(squares), _SMALLEST_NORM)).astype(dtype)
+        names = split.rows + split.columns
+        largest = lax.pmax(jnp.abs(lax.stop_gradient(stack)).max((1, 2), keepdims=True), names)
+        # A power of two first brings the values near 1, where their squares stay in range.
+        exponent = jnp.clip(jnp.frexp(largest)[1], -_WIDEST_EXPONENT, _WIDEST_EXPONENT)
+        stack *= jnp.ldexp(jnp.ones_like(largest), -exponent)
+        squares = lax.psum(jnp.sum(stack**2, (1, 2), keepdims=True), names)
+        return (stack / jnp.sqrt(jnp.where(squares == 0, 1, squares))).astype(dtype)
 
     def finished(matrix: jax.Array) -> jax.Array:
         result = orthogonalised(matrix, method.steps).astype(widened(matrix.dtype))
@@ -123,7 +129,9 @@ def orthogonalise_all(directions: dict[int, Direction], method: Method) -> dict[
     results = {key: x.array for key, x in directions.items() if not x.array.size}
     for key, direction in directions.items():
         array, axes, placement = direction
-        alike = axes.sides(array.shape)[1:], placement.mesh, placement.needs_shard_map
+        # Under `shard_map`, leaves in one stack would come to vary over each other's axes.
+        varying = jax.typeof(array).manual_axis_type
+        alike = axes.sides(array.shape)[1:], placement.mesh, placement.needs_shard_map, varying
         if array.size:
             groups[_Split.of(placement, axes), alike][key] = direction
     for (split, _), group in groups.items():

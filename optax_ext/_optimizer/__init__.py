@@ -3,7 +3,6 @@
 import dataclasses
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import optax
 
@@ -15,6 +14,7 @@ from optax_ext._driver.scalars import scalar_dtype
 from optax_ext._driver.transformation import Driven, Transformation
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
+from optax_ext._frontend.optax_internals import check_not_truncated
 from optax_ext._frontend.options import Arguments, Extra, Options, Settings, checked_hyperparameters
 from optax_ext._frontend.trees import PyTree, Tree
 from optax_ext._optimizer.advance import Counters, advance
@@ -43,10 +43,11 @@ class Optimizer(Transformation):
         return self.descent is not None
 
     def rates_at(self, state: State) -> tuple[Number, ...]:
-        # A traced rate may belong to a trace that has ended.
-        if self.descent is None or isinstance(self.descent.learning_rate, jax.core.Tracer):
-            return ()
-        return (self.descent.rate_at(state.count),)
+        return self.descent.rates_in_any_trace(state.count) if self.descent else ()
+
+    @property
+    def keeps_masters(self) -> bool:
+        return self.options.storage.master_weights is not None
 
     def fresh_state(self, params: PyTree) -> State:
         tree = Tree.of(params)
@@ -69,7 +70,14 @@ class Optimizer(Transformation):
         leaves = plan_leaves(grads, params, template=first_slot, state=first_slot)
         tree = leaves.tree
         guards = self.settings.guards.for_call(extra)
-        driver = Driver(self, leaves, state, guards=guards, request=self.settings.request)
+        driver = Driver(
+            self,
+            leaves,
+            state,
+            guards=guards,
+            request=self.settings.request,
+            seed=self.settings.seed,
+        )
 
         plans = [plan for plan in driver.plans if plan.grad is not None]
         positions = [plan.position for plan in plans]
@@ -115,7 +123,7 @@ class Optimizer(Transformation):
         dtype = (
             plan.dtype if driver.leaves.has_params else self._dtype_from_state(plan, stored, path)
         )
-        formats = storage.formats(rule, plan.shape, dtype, path)
+        formats = storage.formats(rule, plan.shape, dtype, path, stored=stored)
         check_leaf(formats, plan.shape, stored, path)
         maths = RuleMaths(
             rule,
@@ -132,13 +140,8 @@ class Optimizer(Transformation):
     def _dtype_from_state(self, plan: Plan, stored: Arrays, path: str) -> np.dtype:
         """The dtype of a parameter that the caller did not pass, where a step can do without it."""
         storage = self.options.storage
-        is_narrow = is_half(plan.update_dtype)
-        if MASTER in stored:
-            if stored[MASTER].dtype != jnp.float32 or not is_narrow:
-                raise needs_params(f"The master weight of {path}")
-            return plan.update_dtype
-        if is_narrow and self.descent and storage.stochastic and not storage.master_weights:
-            raise needs_params(f"Stochastic rounding of the 16-bit weight {path}")
+        if MASTER in stored or (is_half(plan.update_dtype) and not self.keeps_masters):
+            raise needs_params(f"The 16-bit weight {path}")
         candidates = [np.dtype("float32")]
         for slot in (x for x in self.options.rule.slots if x.name in stored):
             dtype = jax.typeof(stored[slot.name]).dtype
@@ -150,8 +153,9 @@ class Optimizer(Transformation):
 def optimizer(
     rule: Rule, arguments: Arguments, descent: Descent | None = None
 ) -> optax.GradientTransformationExtraArgs:
-    settings = Settings.of(arguments, against_int4=rule.against_int4)
+    check_not_truncated(arguments)
+    hyper = checked_hyperparameters(rule, arguments)
+    settings = Settings.of(arguments, against_int4=rule.against_int4(hyper))
     flags = {k: checks.flag(k, arguments[k]) for k in ("maximize", "per_leaf_count", "lazy")}
     options = Options(rule, settings.storage, **flags)
-    hyper = checked_hyperparameters(rule, arguments)
     return Optimizer(options=options, hyper=hyper, descent=descent, settings=settings).for_optax()

@@ -84,6 +84,8 @@ def advance(
     verdict = guard(guards, [job.plan for job in jobs], formats, request)
     scalars = scalars | (_descent_scalars(rates, dtype) if rates else {})
     step = verdict.step._replace(own=scalars, noise_key=step_key(seed, count))
+    if any(each.shared_array for each in formats):
+        step = step._replace(noise_phase=step_key(seed, jnp.int32(0)) + count)
     if options.maximize:
         step = step.times(jnp.asarray(-1, dtype))
 

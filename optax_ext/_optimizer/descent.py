@@ -61,6 +61,10 @@ class Descent:
     def rate_at(self, count: jax.Array) -> Number:
         return _value_at(count, "learning_rate", self.learning_rate)
 
+    def rates_in_any_trace(self, count: jax.Array) -> tuple[Number, ...]:
+        """The rate, unless it is a traced value, whose own trace may have ended."""
+        return () if isinstance(self.learning_rate, jax.core.Tracer) else (self.rate_at(count),)
+
     def at(self, count: jax.Array, tree: Tree, params: PyTree, positions: Sequence[int]) -> Rates:
         def values_of(name: str, option: PyTree) -> dict[int, Leaf]:
             values = None if option is None else tree.option(name, option, params)

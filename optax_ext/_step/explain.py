@@ -21,7 +21,6 @@ from optax_ext._step.early.trace import StepTrace
 from optax_ext._step.recorded import accepted, applied
 from optax_ext._step.report import LeafReport, Report
 from optax_ext._step.step import step
-from optax_ext.formats.weight import PARAM, UPDATE
 from pallas_kernels import places, primitive, trust
 from pallas_kernels.dispatch import Choice, foresee
 from pallas_kernels.graph import Graph, no_call
@@ -68,7 +67,7 @@ def _choice(
         choice = Choice(choice.backend, f"{choice.reason}; {job.note}")
     if placement != job.plan.placement:
         return Choice(choice.backend, "its shards cut through blocks of 32 along the last axis")
-    if UPDATE in job.results and PARAM not in job.results:
+    if job.is_applied_later:
         return Choice(choice.backend, f"its update is applied in a second pass; {choice.reason}")
     return choice
 
@@ -149,7 +148,7 @@ def _fresh_types(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
         if not places.is_on_host(kind):
             return x
         sharding = x.sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        return x.update(sharding=sharding.with_memory_kind("pinned_host"))
+        return x.update(sharding=places.on_host_like(sharding))
 
     return jax.tree.unflatten(structure, map(placed, types, fresh.out_avals))
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import optax
 
 from optax_ext._driver import listener
-from optax_ext._driver.listener import Listener, Record
+from optax_ext._driver.listener import Record
 from optax_ext._frontend.options import STEP_ARGUMENTS, Extra
 from optax_ext._frontend.trees import Leaf, PyTree, Tree
-from pallas_kernels.jax_internals.tracers import known_sum
+from pallas_kernels.jax_internals.update_tracer import leads_from
 from pallas_kernels.places import split_like
 
 
@@ -33,8 +33,8 @@ def applied(param: Leaf, update: Leaf) -> Leaf:
     """`optax.apply_updates` for one leaf, which may also be one that has no update."""
     if update is None:
         return param
-    if (weight := known_sum(param, update)) is not None:
-        return weight
+    if leads_from(param, update):
+        return update.destination.weight()
     return split_like(optax.apply_updates(param, update), param)
 
 
@@ -56,9 +56,7 @@ class Call:
         """Unless it `retraces`, a jitted `update` that has run before leaves no record."""
         params = None if self.params is None else self.tree.build(self.tree.leaves)
         extra = accepted(self.tx, self.extra)
-        outer = listener.current()
-        inner = Listener(measures=outer.measures, per_leaf=outer.per_leaf)
-        with listener.listening(inner, retraces=retraces):
+        with listener.listening(listener.current().fresh(), retraces=retraces) as inner:
             updates, state = self.tx.update(self.grads, self.state, params, **extra)
         given = [name for name in STEP_ARGUMENTS if self.extra.get(name) is not None]
         if given and any(x.guards.grad_scale is None and not x.guards.skips for x in inner.records):

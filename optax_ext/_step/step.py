@@ -6,21 +6,17 @@ import jax
 import numpy as np
 import optax
 
-from optax_ext._driver import listener
-from optax_ext._driver.eager import compiled, is_traced
+from optax_ext._driver.eager import compiled_with_extra, is_traced
 from optax_ext._driver.listener import Listener, listening
 from optax_ext._driver.shardings import telling
 from optax_ext._frontend import checks
 from optax_ext._frontend.options import Extra, check_weight
-from optax_ext._frontend.trees import Leaf, PyTree, Tree, is_array
+from optax_ext._frontend.trees import Leaf, PyTree, Tree
 from optax_ext._step.masters import check_one_keeper
-from optax_ext._step.metrics import GradientNorms, Measures, Metrics, measures_of, metrics_of
-from optax_ext._step.recorded import Call, applied
+from optax_ext._step.metrics import GradientNorms, Metrics, metrics_of
+from optax_ext._step.recorded import Call
 from optax_ext._step.traced import TracedStep
-from optax_ext._step.usage import is_half_weight, moved_halves, warn_of_lost_steps
 from pallas_kernels import places
-from pallas_kernels.graph import Graph, no_call
-from pallas_kernels.jax_internals.tracers import known_sum
 
 
 def _arrays_only(params: Tree, grads: PyTree) -> PyTree:
@@ -47,30 +43,6 @@ def _visible_shardings(params: Tree, state: PyTree) -> PyTree:
     return params.build(map(_on_mesh, params.with_state_where(is_split, state)))
 
 
-def _traced_step(call: Call) -> tuple[dict[int, Leaf], PyTree, Measures]:
-    """Drops the updates itself, since JAX 0.10 drops no result within a `while_loop`."""
-    paths = call.tree.paths
-    ours: set[str] = set()
-
-    def update_and_apply() -> PyTree:
-        recorded = call.update(retraces=listener.current().measures)
-        ours.update(moved_halves(recorded.records))
-        pairs = dict(enumerate(zip(call.tree.leaves, recorded.updates, strict=True)))
-        weights = {i: applied(param, update) for i, (param, update) in pairs.items()}
-        added = {
-            paths[i]: update
-            for i, (param, update) in pairs.items()
-            if is_half_weight(param) and is_array(update) and known_sum(param, update) is None
-        }
-        return (weights, recorded.state, measures_of(call, recorded, weights)), added
-
-    graph = Graph(update_and_apply, opens=no_call, prunes=True)
-    results, added = graph.outputs
-    is_rearranged = bool(ours - set(paths))
-    warn_of_lost_steps(graph, added, paths if is_rearranged else ours)
-    return graph.evaluate(results, given={}, with_effects=True)
-
-
 @dataclasses.dataclass(frozen=True)
 class _Stepper:
     tx: optax.GradientTransformation
@@ -86,11 +58,12 @@ class _Stepper:
         call = Call(tx=self.tx, grads=grads, state=state, params=params, extra=extra)
         metrics = {}
         with telling(shardings, params), listening(Listener(self.measures, self.per_leaf)):
-            weights, state, known = _traced_step(call)
+            trace = TracedStep(call, is_final=True)
+            is_rearranged = bool(trace.moved.keys() - set(call.tree.paths))
+            trace.warn_of_lost_steps(call.tree.paths if is_rearranged else trace.moved)
+            weights, state, known = trace.finish()
             if self.measures:
-                with listening(Listener()):
-                    trial = TracedStep(call)
-                norms = GradientNorms(call, trial.usage, trial.request)
+                norms = GradientNorms(call, trace.usage, trace.request)
                 metrics = metrics_of(call, norms, weights, state, known)
         weights, state = places.back_in_memory_of((weights, state), homes)
         return weights, state, metrics
@@ -100,12 +73,12 @@ class _Stepper:
     ) -> tuple[dict[int, Leaf], PyTree, Metrics]:
         tree = Tree.of(params)
         shardings = _visible_shardings(tree, state) if shardings is None else shardings
-        arguments = grads, state, params, shardings, extra
-        weights, state, metrics = compiled(_Stepper.traced, self, *arguments)
+        arguments = self, grads, state, params, shardings
+        weights, state, metrics = compiled_with_extra(_Stepper.traced, *arguments, extra=extra)
         # On an automatic mesh, XLA is free to hand the weights back split like their state.
         for position, old in enumerate(tree.leaves):
             new = weights[position]
-            if new is not None and _on_mesh(old) and new.sharding != old.sharding:
+            if places.is_concrete(new) and _on_mesh(old) and new.sharding != old.sharding:
                 weights[position] = places.placed_like(new, old)
         return weights, state, metrics
 

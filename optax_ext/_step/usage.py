@@ -1,16 +1,15 @@
 """Reads in the graph of an `update` which leaves it does without, and whose steps it loses."""
 
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import jax
 import numpy as np
 
 from optax_ext._driver.driver import Usage
 from optax_ext._driver.listener import Record
-from optax_ext._frontend.trees import Leaf, Name, is_array
-from optax_ext.formats.floats import is_half
-from optax_ext.formats.weight import PARAM
+from optax_ext._frontend.trees import Name
+from optax_ext.formats.weight import PARAM, UPDATE
 from pallas_kernels import primitive
 from pallas_kernels.dispatch import Request
 from pallas_kernels.graph import REARRANGES, Graph, Node
@@ -37,14 +36,6 @@ def usage_in(graph: Graph, grads: Mapping[Name, Node], updates: Mapping[Name, No
     return Usage(unread, frozen)
 
 
-def is_half_weight(param: Leaf) -> bool:
-    return is_array(param) and is_half(jax.typeof(param).dtype)
-
-
-def moved_halves(records: Sequence[Record]) -> set[str]:
-    return {move.path for x in records for move in x.moves if is_half_weight(move.param)}
-
-
 def _is_flag(node: Node) -> bool:
     return node.operation == "convert_element_type" and node.inputs[0].aval.dtype == bool
 
@@ -55,18 +46,18 @@ def _is_aimed(graph: Graph, node: Node) -> bool:
     if node.step and node.operation == primitive.NAME:
         work, _, results = primitive.read(node.params, node.inputs, node.step.outputs)
         jobs = zip(work.jobs, results, strict=False)
-        return any(PARAM in job.arrays and node in own.values() for job, own in jobs)
+        return any(PARAM in job.arrays and node is own.get(UPDATE) for job, own in jobs)
     # optax.MultiSteps hands an update on by multiplying it with a flag.
     is_switched = node.operation == "mul" and any(map(_is_flag, node.inputs))
     sources = node.inputs if is_switched or node.operation == "select_n" else graph.inside(node)
     return any(_is_aimed(graph, x) for x in sources)
 
 
-def warn_of_lost_steps(graph: Graph, updates: Mapping[str, Node], paths: Collection[str]) -> None:
-    """For the 16-bit weights at these paths, follows each update back to see who made it."""
+def warn_of_lost_steps(graph: Graph, updates: Mapping[str, Node]) -> None:
+    """For updates that are simply added to 16-bit weights, follows each back to see who made it."""
     if not graph.is_readable or not primitive.sees_sums():
         return
-    if lost := [k for k, node in updates.items() if k in paths and not _is_aimed(graph, node)]:
+    if lost := [path for path, node in updates.items() if not _is_aimed(graph, node)]:
         warnings.warn(
             f"{len(lost)} 16-bit weights, such as {lost[0]}, get their last update from a "
             "transformation that keeps no master weights, so their small steps are lost. Put an "

@@ -57,6 +57,12 @@ def largest_finite(bits: jax.Array, tile: Tile) -> jax.Array:
     return jnp.maximum(tile.block_max(bits + octave), octave) - octave
 
 
+def smallest_positive(bits: jax.Array, tile: Tile) -> jax.Array:
+    """The same for the smallest value above zero."""
+    # The subtraction reverses the order, and wraps for all but zero, which stays negative.
+    return -(2**31) - jnp.maximum(tile.block_max(-(2**31) - bits), 1)
+
+
 def near_root(bound: jax.Array | None) -> jax.Array:
     """The bits of a power of two close to the bound's square root, or of 1."""
     if bound is None:

@@ -26,6 +26,7 @@ from optax_ext.formats.bits import (
     dither,
     from_bits,
     largest_finite,
+    smallest_positive,
     to_bits,
 )
 from pallas_kernels.task import Tile
@@ -33,11 +34,6 @@ from pallas_kernels.task import Tile
 _NEGLIGIBLE = 0.25
 _SIXTEEN_OCTAVES = 20  # The bits that a signed code drops in a window of that width.
 _SLACK = 1 << MANTISSA
-
-
-def _smallest_positive(bits: jax.Array, tile: Tile) -> jax.Array:
-    # The subtraction reverses the order, and wraps for all but zero, which stays negative.
-    return -(2**31) - jnp.maximum(tile.block_max(-(2**31) - bits), 1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +65,7 @@ class LogCodes:
         """The finest window that spans each block."""
         *finer, coarsest = self._dropped_bits
         ceiling = (largest_finite(bits, tile) >> coarsest) + 1
-        lowest = _smallest_positive(bits, tile)
+        lowest = smallest_positive(bits, tile)
         if floor is not None:
             lowest = jnp.maximum(lowest, to_bits(floor * _NEGLIGIBLE))
         span = (ceiling << coarsest) - lowest

@@ -19,34 +19,54 @@ from optax_ext.formats.bits import (
     from_bits,
     largest_finite,
     near_root,
+    smallest_positive,
     to_bits,
 )
-from pallas_kernels.task import Tile
+from pallas_kernels.task import Tile, wrap_int32
 
 _TOP = 14  # The code of a block's largest value. Code 0 is zero, and code 15 is infinity.
 _SCALE_BIAS = 127
+_LOWEST_NARROW_SCALE = _TOP - _SCALE_BIAS  # The scales below it stand for wide windows.
+_HIGHEST_WIDE_TOP = 251
+_NARROW_TURN, _WIDE_TURN = wrap_int32(0x9E3779B9), 0x6A09E667  # The golden ratio, and √2.
+_DOWN_SLOPE, _NARROW_UP_SLOPE = 45, 27
+"""In 32nds, how much rarer a jump is than under fair rounding of the bits. The first lets the
+logarithm of `nu` decay at its true rate, and the second then gives a steady step its true length.
+"""
 _MOST_STEPS = 7
 _QUARTER = MANTISSA - 2
 _SHIFT = 192.0  # A sum with this has its whole part from bit 16 on, in two's complement.
 
 
-def _bent(noise: Noise) -> jax.Array | int:
-    """A dither that rounds up a little too often.
+def _even_dither(counter: jax.Array, is_wide: jax.Array, tile: Tile) -> jax.Array:
+    """What to add to a position between two codes, in 23 bits, so that cutting it off rounds it.
 
-    Fair rounding to whole octaves leaves `nu` right on average, but makes the mean of 1/√nu, and so
-    the step, 13% too large. Adding u(1 - u)/4 to a uniform u cancels that.
+    In one step `nu` moves by a small share of a code. Under random noise the number of its jumps
+    would vary so much that steps grow too long. This dither turns by an irrational share in each
+    step, so the jumps come at even intervals. Each width has its own share, or a change of width
+    would always meet the same part of the turn.
     """
-    if noise is None:
-        return dither(None, MANTISSA)
-    coarse = dither(noise, 15)
-    return dither(noise, MANTISSA) + ((coarse * (0x7FFF - coarse)) >> 9)
+    turn = tile.spread(jnp.where(is_wide, jnp.int32(_WIDE_TURN), jnp.int32(_NARROW_TURN)))
+    uniform = (counter * turn) >> (32 - MANTISSA + 5)
+    up = tile.spread(jnp.where(is_wide, jnp.int32(_DOWN_SLOPE), jnp.int32(_NARROW_UP_SLOPE)))
+    return (uniform * jnp.where(uniform < 0, up, jnp.int32(_DOWN_SLOPE))) & ((1 << MANTISSA) - 1)
+
+
+def _window(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The bits that code 0 would stand for, and the log2 of the octaves between two codes."""
+    is_wide = scale < _LOWEST_NARROW_SCALE
+    top = jnp.where(is_wide, (scale + 128) * 16 + 27, scale + _SCALE_BIAS)
+    width = jnp.where(is_wide, jnp.int32(2), jnp.int32(0))
+    return (top - (_TOP << width)) << MANTISSA, width
 
 
 @dataclasses.dataclass(frozen=True)
 class OctaveCodes:
-    """The lower half. Values that lie over 13 octaves below the block's largest round up.
+    """The lower half. Each block takes one octave for a code, or four if that cannot span it.
 
-    The grid does not move with the block's scale, or all values would be rounded afresh each step.
+    The grids do not move with the block's scale, or all values would be rounded afresh each step.
+    `noise` is a counter that grows by one in each step. `bound` is `mu`: where that is zero the
+    weight rests, so its `nu` need not be spanned.
     """
 
     dtype = jnp.dtype("int8")
@@ -57,17 +77,29 @@ class OctaveCodes:
     ) -> jax.Array:
         assert scale is not None
         code = stored.astype(jnp.int32) & 15
-        bits = (code + tile.spread(scale.astype(jnp.int32) + (_SCALE_BIAS - _TOP))) << MANTISSA
+        origin, width = _window(scale.astype(jnp.int32))
+        bits = tile.spread(origin) + code * tile.spread(1 << (MANTISSA + width))
         bits = jnp.where(code == 0, jnp.int32(0), bits)
         return from_bits(jnp.where(code > _TOP, jnp.int32(INFINITY), bits))
 
+    def _scale(self, bits: jax.Array, tile: Tile, mu: jax.Array) -> jax.Array:
+        top = jnp.clip(((largest_finite(bits, tile) - 1) >> MANTISSA) + 1, _TOP, 254)
+        smallest = smallest_positive(jnp.where(mu == 0, jnp.int32(0), bits), tile)
+        is_wide = (smallest >> MANTISSA <= top - _TOP) & (top <= _HIGHEST_WIDE_TOP)
+        return jnp.where(is_wide, jnp.maximum((top + 4) >> 4, 3) - 129, top - _SCALE_BIAS)
+
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
-        bits = (jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY) + _bent(noise)) & INFINITY
-        top = jnp.maximum(largest_finite(bits, tile) >> MANTISSA, _TOP)
-        lowest = tile.spread((top - (_TOP - 1)) << MANTISSA)
-        value = jnp.where(bits == 0, bits, jnp.maximum(bits, lowest))
-        code = jnp.clip((value >> MANTISSA) - tile.spread(top - _TOP), 0, _TOP + 1)
-        return Encoded(code, (top - _SCALE_BIAS).astype(self.scale_dtype), from_bits(value))
+        assert bound is not None
+        bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
+        scale = self._scale(bits, tile, bound)
+        origin, width = _window(scale)
+        nudge = dither(None, MANTISSA) if noise is None else _even_dither(noise, width > 0, tile)
+        origin, width = tile.spread(origin), tile.spread(width)
+        code = (((bits - origin) >> width) + nudge) >> MANTISSA
+        code = jnp.minimum(jnp.clip(code, 1, _TOP + 1), bits)
+        value = origin + ((code << MANTISSA) << width)
+        value = jnp.where((code == 0) | (code > _TOP), bits, value)
+        return Encoded(code, scale.astype(self.scale_dtype), from_bits(value))
 
 
 def _spacing(scale: jax.Array) -> jax.Array:

@@ -5,6 +5,7 @@ import functools
 import math
 import operator
 import warnings
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
@@ -67,7 +68,15 @@ class Formats:
             )
         return values
 
-    def encode(self, values: Arrays, noise: Noise, tile: Tile, scalars: Scalars) -> Arrays:
+    def encode(
+        self,
+        values: Arrays,
+        noise: Noise,
+        tile: Tile,
+        scalars: Scalars,
+        *,
+        counter: Noise = None,
+    ) -> Arrays:
         """The values, with stored arrays in place of those that are slots."""
         stored = dict(values)
         as_stored: dict[str | None, MaybeArray] = {}
@@ -76,6 +85,8 @@ class Formats:
                 continue
             own_noise = None if noise is None or slot.is_maximum else stream(noise, number)
             bound = as_stored.get(slot.bounded_by, scalars.get(slot.added_to or ""))
+            if isinstance(format, OctaveCodes):
+                own_noise, bound = counter, values[self.slots[-1][0].name]
             encoded = format.encode(values[slot.name], own_noise, tile, bound)
             stored[slot.name] = encoded.stored
             as_stored[slot.name] = encoded.value
@@ -108,11 +119,14 @@ class Storage:
     def has_master_bits(self) -> bool:
         return self.master_weights in ("int16", "int8")
 
-    def narrow_dtype(self, shape: tuple[int, ...]) -> str | None:
-        """`state_dtype`, for a leaf of this shape. Codes would gain too little on a small one."""
+    def narrow_dtype(self, shape: tuple[int, ...], *, has_scales: bool = False) -> str | None:
+        """`state_dtype`, for a leaf of this shape. Codes would gain too little on a small one.
+
+        One whose state `has_scales` keeps its codes, since it may be a shard of a large one.
+        """
         # The size matters only to codes, and may be symbolic under jax.export.
         is_small = self.state_dtype in CODES and math.prod(shape) < _FEWEST_FOR_CODES
-        return None if is_small else self.state_dtype
+        return None if is_small and not has_scales else self.state_dtype
 
     def weight_formats(self, dtype: np.dtype, path: str) -> Formats:
         """The formats of a leaf that has no slots."""
@@ -123,8 +137,16 @@ class Storage:
             )
         return Formats(WeightFormat.of(dtype, self.master_weights), (), self.stochastic)
 
-    def formats(self, rule: Rule, shape: tuple[int, ...], dtype: np.dtype, path: str) -> Formats:
-        """The formats of a floating-point or complex leaf."""
+    def formats(
+        self,
+        rule: Rule,
+        shape: tuple[int, ...],
+        dtype: np.dtype,
+        path: str,
+        *,
+        stored: Iterable[str] = (),
+    ) -> Formats:
+        """The formats of a floating-point or complex leaf, whose state has the `stored` arrays."""
         for slot, name in self.slot_dtypes:
             if name and dtype.kind == "c" != jnp.dtype(name).kind:
                 warnings.warn(
@@ -132,7 +154,7 @@ class Storage:
                     f'stays {dtype}. Pass {slot}_dtype="complex64" for complex leaves.',
                     stacklevel=2,
                 )
-        coded = self.narrow_dtype(shape) in CODES
+        coded = self.narrow_dtype(shape, has_scales=any(map(is_scale, stored))) in CODES
         return _formats(self, rule, self.weight_formats(dtype, path).weight, coded)
 
 

@@ -14,6 +14,8 @@ from optax_ext.formats.master_copy import MasterCopy
 from pallas_kernels.task import Arrays
 
 PARAM, MASTER, UPDATE = "param", "master", "update"
+STEP = "step"
+"""The update of a 16-bit weight, in float32."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,15 +77,15 @@ class WeightFormat:
 
     def update(
         self,
-        weight: MaybeArray,
-        exact: MaybeArray,
+        weight: jax.Array,
+        exact: jax.Array,
         change: jax.Array,
         noise: Noise,
         update_dtype: np.dtype,
     ) -> Arrays:
         """The update that leads to the new weight, and the master that goes with it."""
         has_target = is_half(self.dtype) and (self.master or noise is not None)
-        if weight is None or exact is None or not has_target:
+        if not has_target:
             return {UPDATE: change.astype(update_dtype)}
         return self._aim(weight, exact + change, noise, update_dtype)
 

@@ -14,7 +14,7 @@ from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, float_leaves
 from optax_ext._muon.momentum import MomentumState
 from optax_ext._step.parts import find, is_own, is_scaler, is_weighted, is_window
 from optax_ext.interop._history import Run, check_shape
-from optax_ext.interop._reshaping import grown
+from optax_ext.interop._reshaping import fields_to_seed, grown
 from optax_ext.wrappers.fuse import FuseState
 from pallas_kernels.places import placed_like
 
@@ -159,11 +159,14 @@ def carry_over(
     _regroup(offered, entries(target, per_leaf))
     # The fields that both states have, whatever leaves they hold.
     common = set() if same_leaves else per_leaf & {label.field for label in offered}
+    seeded = fields_to_seed(source)
     # fuse keeps the moments of 16-bit weights wider than plain Optax does.
     casts = bool(find(lambda node: isinstance(node, FuseState), (source, target)))
 
-    def copied(label: Label, where: str, x: Leaf, like: Leaf) -> jax.Array:
-        x = x if same_leaves else grown(x, like)
+    def copied(label: Label, path: jax.tree_util.KeyPath, x: Leaf, like: Leaf) -> jax.Array:
+        where = f"{label}{jax.tree_util.keystr(path)}"
+        field = jax.tree_util.keystr(path[:1]) or "".join(label.field[-1:])
+        x = x if same_leaves else grown(x, like, is_seeded=field.removeprefix(".") in seeded)
         check_shape(f"The entry {where}", jnp.shape(x), jnp.shape(like), _BUILD_ALIKE)
         dtype = jax.typeof(like).dtype if casts or label.is_of_wrapper else None
         return placed_like(jnp.array(x, dtype), like)
@@ -172,10 +175,7 @@ def carry_over(
         if offered[label] and not is_own(node):
             old = jax.tree.leaves_with_path(offered[label].pop(0))
             new, structure = jax.tree.flatten(node)
-            copies = [
-                copied(label, f"{label}{jax.tree_util.keystr(path)}", x, like)
-                for (path, x), like in zip(old, new, strict=True)
-            ]
+            copies = [copied(label, *entry, like) for entry, like in zip(old, new, strict=True)]
             return jax.tree.unflatten(structure, copies)
         if not (source is None or _is_optional(label, node) or label.field in common):
             raise ValueError(

@@ -12,14 +12,22 @@ from optax_ext.interop._chains import carry_over, entries, is_optax, warn_of_los
 from optax_ext.interop._history import History, Run, check_same_entries
 from optax_ext.interop._optax import check_not_adamax, read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
-from optax_ext.interop._reshaping import cropped, grown, placed_as_before, where_the_state_is
+from optax_ext.interop._reshaping import (
+    cropped,
+    fields_to_seed,
+    grown,
+    placed_as_before,
+    where_the_state_is,
+)
 from optax_ext.wrappers.fuse.state import with_codes_like, without_codes
 from pallas_kernels.places import in_device_memory, placed_like
 
 
-def _with_fresh_rows(history: History, param: Leaf) -> History:
+def _with_fresh_rows(history: History, param: Leaf, seeded: tuple[str, ...]) -> History:
     zeros = jnp.zeros_like(in_device_memory(param))
-    moments = {slot: grown(x, zeros) for slot, x in history.moments.items()}
+    moments = {
+        slot: grown(x, zeros, is_seeded=slot in seeded) for slot, x in history.moments.items()
+    }
     return dataclasses.replace(history, moments=moments)
 
 
@@ -59,7 +67,8 @@ def _continued(
     warn_of_lost(run.keys() - wanted)
     run = {name: run[name] for name in wanted if name in run}
     if not same_leaves:
-        run = {name: _with_fresh_rows(x, weights[name]) for name, x in run.items()}
+        seeded = fields_to_seed(state)
+        run = {name: _with_fresh_rows(x, weights[name], seeded) for name, x in run.items()}
     target = write_optax(without_codes(fresh.filled(run)), run, params, shared)
     target = carry_over(state, target, run, params, same_leaves=same_leaves)
     target = with_masters(target, params, _masters(state, params))
@@ -86,9 +95,10 @@ def convert(
     """Turns a state of `old_tx` into one of `new_tx`, which has other options or leaves.
 
     Narrower storage is rounded to nearest. A new AMSGrad maximum starts at `nu`. A leaf that only
-    `new_tx` trains starts fresh, and a warning names those whose state is dropped. In a leaf that
-    has grown, the new rows or columns start fresh. Each array stays on its devices and in its
-    memory. Either side may be wrapped in `accumulate` or `fuse`, or be plain Optax.
+    `new_tx` trains starts fresh, for which Adam needs `per_leaf_count=True`. A warning names the
+    leaves whose state is dropped. In a leaf that has grown, the new rows or columns start with no
+    momentum, and after 30 steps with the leaf's largest `nu`. Each array stays on its devices and
+    in its memory. Either side may be wrapped in `accumulate` or `fuse`, or be plain Optax.
 
     Args:
         state: The state of `old_tx`.

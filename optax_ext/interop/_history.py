@@ -1,7 +1,6 @@
 """A run's state in no particular format, which every conversion passes through."""
 
 import dataclasses
-import warnings
 from collections.abc import Collection, Iterable, Mapping
 
 import numpy as np
@@ -10,6 +9,7 @@ from jax.typing import ArrayLike
 from optax_ext._frontend.trees import Leaf, Name
 
 SAME_ALGORITHM = "Use the same algorithm and amsgrad on both sides."
+MOST_HARMLESS_STEPS = 30  # Up to this count, a fresh leaf's steps stay under 1.5 times the rate.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,17 +51,19 @@ def check_shape(what: str, found: tuple[int, ...], expected: tuple[int, ...], re
 
 
 def check_one_count(run: Run, leaves: Collection[Name], remedy: str) -> None:
-    """For an optimizer that corrects the bias of all these leaves by one count."""
+    """For an optimizer that corrects the bias of all its leaves by one count.
+
+    `leaves` are those whose steps that correction makes too long, if they start fresh.
+    """
     steps = max(history.steps for history in run.values())
     for name, history in run.items():
         # A leaf that has never had a gradient has no moments for the count to get wrong.
         if history.updates not in (0, steps):
             raise ValueError(f"{name} has had {history.updates} updates in {steps} steps. {remedy}")
-    if steps and (new := set(leaves) - run.keys()):
-        warnings.warn(
-            f"{min(new)} starts fresh under a count that is under way, so its first steps can be "
-            f"several times too large. {remedy}",
-            stacklevel=2,
+    if steps > MOST_HARMLESS_STEPS and (new := set(leaves) - run.keys()):
+        raise ValueError(
+            f"{min(new)} would start fresh under a count of {steps}, so its first steps could be "
+            f"several times too large. {remedy}"
         )
 
 

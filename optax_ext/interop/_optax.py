@@ -61,7 +61,7 @@ def write_optax(fresh: PyTree, run: Run, params: PyTree, left_alone: Container[L
                 for k, x in tree.by_name.items()
             )
         if mine and "count" in node._fields:
-            check_one_count(mine, moment_names(node), _ONE_COUNT)
+            check_one_count(mine, moment_names(node) if "nu" in node._fields else (), _ONE_COUNT)
             fields["count"] = jnp.int32(max(history.steps for history in mine.values()))
         return node._replace(**fields)
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, is_inexact
+from optax_ext.interop._history import MOST_HARMLESS_STEPS
 from pallas_kernels.places import in_device_memory, is_concrete, placed_like
 
 
@@ -12,11 +13,23 @@ def has_grown(old: tuple[int, ...], new: tuple[int, ...]) -> bool:
     return old != new and len(old) == len(new) and all(map(int.__le__, old, new))
 
 
-def grown(old: Leaf, fresh: Leaf) -> Leaf:
-    """`fresh` with `old` at its start, if it is larger. Otherwise `old` as it is."""
+def fields_to_seed(state: PyTree) -> tuple[str, ...]:
+    """Late in a run, a second moment of zero would make the steps up to six times too long."""
+    counts = (x for name, x in Tree.of(state).by_name.items() if name[-1:] == ("count",))
+    return ("nu", "nu_max") if any(np.any(x > MOST_HARMLESS_STEPS) for x in counts) else ()
+
+
+def grown(old: Leaf, fresh: Leaf, *, is_seeded: bool = False) -> Leaf:
+    """`fresh` with `old` at its start, if it is larger. Otherwise `old` as it is.
+
+    If it `is_seeded`, the new part takes the largest of the old values.
+    """
     if not has_grown(np.shape(old), np.shape(fresh)):
         return old
     whole = np.array(fresh, jax.typeof(old).dtype)
+    if is_seeded:
+        values = np.asarray(old)
+        whole[...] = values[np.isfinite(values)].max(initial=0)
     whole[tuple(map(slice, np.shape(old)))] = old
     return placed_like(whole, in_device_memory(fresh))
 

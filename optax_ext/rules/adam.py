@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from optax_ext.rules.base import Arithmetic, Rule, Slot, average, average_square
 from pallas_kernels.task import Arrays, Scalars
 
 AdamState = state_type("AdamState", ("mu", "nu", "nu_max"), module=__name__)
+_LARGEST_B1_IN_4_BITS = 0.951  # With a longer memory, the rounding errors in mu outgrow mu itself.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,8 +40,10 @@ class Adam(Rule):
     def tags(self) -> Mapping[str, str]:
         return {"convention": "optax"} if self._corrects_before_maximum else {}
 
-    @property
-    def against_int4(self) -> str | None:
+    def against_int4(self, hyper: Mapping[str, Any]) -> str | None:
+        b1 = hyper["b1"]
+        if not isinstance(b1, jax.core.Tracer) and float(b1) > _LARGEST_B1_IN_4_BITS:
+            return "a b1 above 0.95"
         return "amsgrad=True" if self.amsgrad else None
 
     @property

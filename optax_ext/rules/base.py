@@ -69,8 +69,7 @@ class Rule:
         """Options that change what the state means but not its shape."""
         return {}
 
-    @property
-    def against_int4(self) -> str | None:
+    def against_int4(self, hyper: Mapping[str, Any]) -> str | None:
         """What keeps it from training in 4 bits, which take a signed slot and its bound."""
         return type(self).__name__
 

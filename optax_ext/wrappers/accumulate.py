@@ -16,7 +16,7 @@ from optax_ext._driver.fit import check_leaf, check_type, misfit
 from optax_ext._driver.fresh import as_array, fresh_leaf, zero
 from optax_ext._driver.guards import sum_of_squares
 from optax_ext._driver.plan import Leaves, Plan, is_trainable, plan_leaves, values_of
-from optax_ext._driver.transformation import Driven, Transformation
+from optax_ext._driver.transformation import Driven, Wrapper
 from optax_ext._frontend import checks
 from optax_ext._frontend.options import WINDOW_ARGUMENTS, Extra, Guards, handed_on
 from optax_ext._frontend.row_grad import RowGrad
@@ -72,8 +72,7 @@ def _with_norms_of_means(ending: Ending, window: Window, driver: Driver) -> Endi
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Accumulator(Transformation):
-    tx: optax.GradientTransformation
+class _Accumulator(Wrapper):
     every: ArrayLike | Callable[[jax.Array], ArrayLike]
     weighted: bool
     sum_dtype: str | None
@@ -137,7 +136,7 @@ class _Accumulator(Transformation):
             window.drop_unless(sum_of_squares(driver.plans, driver.request).are_finite())
 
         jobs = [sums.job(plan, stored[plan.position], self.sum_dtype) for plan in driver.plans]
-        scalars = sums.scalars(jobs, window, state, guards.grad_scale)
+        scalars = sums.scalars(jobs, window, state, guards)
         totals |= sums.add(jobs, scalars, driver.request)
 
         gate = Gate(driver, inner)

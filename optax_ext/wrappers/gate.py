@@ -11,11 +11,11 @@ from jax import lax
 from optax_ext._driver import listener
 from optax_ext._driver.body import GRAD_NORM, UPDATE_NORM
 from optax_ext._driver.driver import Driver
+from optax_ext._driver.plan import is_half_array, needs_params, values_of
 from optax_ext._frontend.trees import Leaf, PyTree, is_inexact
 from optax_ext._step import metrics
 from optax_ext._step.traced import TracedStep
-from optax_ext._step.usage import is_half_weight, warn_of_lost_steps
-from optax_ext.formats.weight import PARAM, UPDATE
+from optax_ext.formats.weight import PARAM, STEP, UPDATE
 from pallas_kernels import places
 from pallas_kernels.task import Arrays
 
@@ -42,10 +42,12 @@ class Gate:
         self._inner = inner
         self.facts: dict[str, Any] = {"rates": inner.rates(), "lazy": inner.lazy, "is_window": True}
         """For the driver's record."""
-        updates = {x.path: inner.nodes.updates.get(x.position) for x in driver.plans}
-        halves = [x.path for x in driver.plans if is_half_weight(driver.leaves.param(x.position))]
+        # Behind the gate all gradients are float32, so only masters would show a 16-bit weight.
+        has_halves = any(is_half_array(values_of(grad)) for grad in driver.leaves.grads)
+        if has_halves and not inner.keeps_masters and not driver.leaves.has_params:
+            raise needs_params("A 16-bit weight")
         if driver.offers_weights:
-            warn_of_lost_steps(inner.graph, {k: x for k, x in updates.items() if x}, halves)
+            inner.warn_of_lost_steps([plan.path for plan in driver.plans])
 
     def run(
         self,
@@ -67,8 +69,12 @@ class Gate:
     def _unmoved(self) -> dict[int, Arrays]:
         driver = self._driver
         results = {x.position: {UPDATE: driver.no_update(x.position)} for x in driver.plans}
-        for position, result in results.items() if driver.offers_weights else ():
-            result[PARAM] = jnp.asarray(driver.leaves.param(position))
+        for plan in driver.plans:
+            result = results[plan.position]
+            if driver.offers_weights:
+                result[PARAM] = jnp.asarray(driver.leaves.param(plan.position))
+            if driver.offers_step(plan):
+                result[STEP] = result[UPDATE].astype(jnp.float32)
         return results
 
     def _wait(self, grads: PyTree) -> Ending:
@@ -89,7 +95,7 @@ class Gate:
 
         old = self._inner.call_with(grads).state
         state = self._driver.leaves.tree.with_entries(old, stepped.state, choose)
-        moved = {UPDATE: stepped.updates, PARAM: stepped.weights}
+        moved = {UPDATE: stepped.updates, STEP: stepped.steps, PARAM: stepped.weights}
         results = {
             position: {
                 kind: choose(position, x, moved[kind].get(position)) for kind, x in own.items()

@@ -1,7 +1,6 @@
 """`dynamic_loss_scale`: keeps float16 gradients within their range."""
 
 import dataclasses
-import functools
 from typing import NamedTuple
 
 import jax
@@ -9,24 +8,16 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._driver.driver import Driver
 from optax_ext._driver.fit import check_type
 from optax_ext._driver.fresh import zero
-from optax_ext._driver.guards import sum_of_squares
-from optax_ext._driver.plan import is_trainable, plan_leaves
 from optax_ext._driver.scalars import next_count
-from optax_ext._driver.transformation import Driven, Transformation, owner_of
+from optax_ext._driver.transformation import Driven, Wrapper, owner_of
 from optax_ext._frontend import checks
 from optax_ext._frontend.checks import Number
-from optax_ext._frontend.options import DROPS_OVERFLOW, Extra, Guards, handed_on
-from optax_ext._frontend.row_grad import RowGrad
-from optax_ext._frontend.trees import Leaf, PyTree, Tree
-from optax_ext._step.metrics import GradientNorms
-from optax_ext._step.parts import find, is_weighted
-from optax_ext._step.recorded import Call
-from optax_ext._step.traced import TracedStep
-from optax_ext.formats.floats import widened
-from optax_ext.wrappers.gate import Gate
+from optax_ext._frontend.options import DROPS_OVERFLOW, Extra
+from optax_ext._frontend.trees import PyTree
+from optax_ext.wrappers.guarded import Guarded, is_empty
+from optax_ext.wrappers.window import with_windows_given_up
 
 _LARGEST = 2.0**126  # Both it and its reciprocal are normal numbers.
 
@@ -46,34 +37,14 @@ jax.export.register_namedtuple_serialization(
 )
 
 
-def _unscaled(grad: Leaf, scale: jax.Array) -> Leaf:
-    if isinstance(grad, RowGrad):
-        return grad._replace(rows=_unscaled(grad.rows, scale))
-    if not is_trainable(grad):
-        return grad
-    dtype = widened(jax.typeof(grad).dtype)
-    return jnp.asarray(grad, dtype) * (1 / scale).astype(dtype)
-
-
-def _is_empty(state: PyTree, extra: Extra) -> jax.Array:
-    """Whether the call has no weight, so that its gradient counts for nothing."""
-    weight = extra.get("batch_weight") if find(is_weighted, state) else None
-    return jnp.asarray(weight is not None and checks.batch_weight(weight) == 0)
-
-
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _LossScaler(Transformation):
-    tx: optax.GradientTransformation
+class _LossScaler(Wrapper):
     initial_scale: Number
     growth_interval: Number
 
     needs_jit = True
+    follows_guards = False
     drops_overflows = False
-
-    @property
-    def aims_at_weights(self) -> bool:
-        owner = owner_of(self.tx)
-        return owner is None or owner.aims_at_weights
 
     def fresh_state(self, params: PyTree) -> LossScaleState:
         return LossScaleState(
@@ -87,41 +58,15 @@ class _LossScaler(Transformation):
         check_type(state, LossScaleState)
         if extra.get("grad_scale") is not None:
             raise ValueError("dynamic_loss_scale unscales by its own scale. Drop grad_scale=.")
-        if (owner := owner_of(self.tx)) and owner.drops_overflows:
-            # It unscales and skips within its own kernel, and reads the gradients once for both.
-            own = {"grad_scale": state.loss_scale, DROPS_OVERFLOW: True}
-            inner = owner.drive(grads, state.inner_state, params, {**extra, **own})
-        else:
-            inner = self._behind_a_gate(grads, state, params, extra)
+        # One of ours unscales and skips within its kernel, and reads the gradients once for both.
+        owner = owner_of(self.tx)
+        owner = owner if owner and owner.drops_overflows else Guarded(tx=self.tx)
+        own = {"grad_scale": state.loss_scale, DROPS_OVERFLOW: True}
+        inner = owner.drive(grads, state.inner_state, params, {**extra, **own})
         assert inner.overflowed is not None
-        new = self._adjusted(state, inner.overflowed, _is_empty(state, extra))
-        return Driven(inner.updates, new._replace(inner_state=inner.state))
-
-    def _behind_a_gate(
-        self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra
-    ) -> Driven:
-        def unscaled(grads: PyTree) -> PyTree:
-            tree = Tree.of(grads)
-            return tree.build(_unscaled(x, state.loss_scale) for x in tree.leaves)
-
-        guards = Guards().for_call(extra)
-        call = Call(
-            tx=self.tx, grads=grads, state=state.inner_state, params=params, extra=handed_on(extra)
-        )
-        inner = TracedStep(call, prepare=unscaled)
-        read = GradientNorms(call, inner.usage, inner.request).plans
-        is_finite = sum_of_squares(list(read.values()), inner.request).are_finite()
-        is_finite |= _is_empty(state, extra)
-        leaves = plan_leaves(grads if params is None else None, params, template=grads)
-        leaves = leaves.with_wide_updates()
-        driver = Driver(
-            self, leaves, state, guards=guards, request=inner.request, usage=inner.usage
-        )
-        gate = Gate(driver, inner)
-        conditions = (~jnp.asarray(flag, bool) for flag in guards.skips)
-        ending = gate.run(functools.reduce(jnp.logical_and, conditions, is_finite), grads)
-        updates = driver.updates(ending.results, norm=ending.norm, **gate.facts)
-        return Driven(updates, ending.inner_state, overflowed=~is_finite)
+        new = self._adjusted(state, inner.overflowed, is_empty(state, extra))
+        inner_state = with_windows_given_up(inner.state, extra, is_dropped=inner.overflowed)
+        return Driven(inner.updates, new._replace(inner_state=inner_state))
 
     def _adjusted(
         self, state: LossScaleState, overflowed: jax.Array, is_empty: jax.Array

@@ -13,7 +13,7 @@ from optax_ext._driver.body import GRAD, LeafBody
 from optax_ext._driver.job import Job
 from optax_ext._driver.plan import Plan
 from optax_ext._driver.scalars import StepScalars, scalar_dtype, step_key
-from optax_ext._frontend.checks import Number
+from optax_ext._frontend.options import Guards
 from optax_ext.formats.floats import Floats, widened
 from optax_ext.formats.storage import Formats
 from optax_ext.formats.weight import WeightFormat
@@ -63,20 +63,21 @@ def untouched(total: jax.Array, *, by_rows: bool) -> jax.Array:
     return marked.all(tuple(range(1, total.ndim)), keepdims=True) if by_rows else marked.all()
 
 
-def scalars(jobs: list[Job], window: Window, state: State, scale: Number | None) -> StepScalars:
+def scalars(jobs: list[Job], window: Window, state: State, guards: Guards) -> StepScalars:
     dtype = scalar_dtype(job.plan.dtype for job in jobs)
     share = 1 / jnp.where(window.closes, window.divisor, 1).astype(dtype)
     own = {"number": window.number, "share": share}
     if window.batch_weight is not None:
         own["weight"] = window.batch_weight
     window_key = step_key(_SEED, state.windows + state.skipped_windows)
-    step = StepScalars(own, noise_key=step_key(window_key, window.number))
+    noise_key = step_key(window_key, window.number)
+    step = StepScalars(own, grad_shrink=guards.grad_shrink, noise_key=noise_key)
     if window.overflowed is not None:
         step = step.only_if(~window.overflowed)
-    if scale is None:
+    if guards.grad_scale is None:
         return step
     # An infinite scale must reach the optimizer's guard, and not as a gradient of zero.
-    scale = jnp.asarray(scale, dtype)
+    scale = jnp.asarray(guards.grad_scale, dtype)
     return step.times(jnp.where(jnp.isfinite(scale), 1 / scale, jnp.nan))
 
 

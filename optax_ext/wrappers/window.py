@@ -12,7 +12,7 @@ from optax_ext._frontend import checks
 from optax_ext._frontend.options import Extra, Guards
 from optax_ext._frontend.trees import PyTree
 from optax_ext._step.metrics import has_skipped
-from optax_ext._step.parts import is_own, replace
+from optax_ext._step.parts import find, is_own, is_window, replace
 
 
 class AccumulateState(NamedTuple):
@@ -60,6 +60,42 @@ def _batch_weight(state: State, extra: Extra) -> jax.Array | None:
     return None if given is None else jnp.asarray(checks.batch_weight(given), jnp.float32)
 
 
+def _is_asked_to_close(extra: Extra) -> jax.Array:
+    given = extra.get("close_window")
+    return jnp.asarray(
+        given is not None and checks.scalar("close_window", checks.single(given)), bool
+    )
+
+
+def _counted(count: jax.Array, happened: jax.Array) -> jax.Array:
+    return jnp.where(happened, next_count(count), count)
+
+
+def _with_a_skip(state: PyTree, happened: jax.Array) -> PyTree:
+    return replace(is_own, lambda x: x._replace(skipped=_counted(x.skipped, happened)), state)
+
+
+def with_windows_given_up(state: PyTree, extra: Extra, *, is_dropped: jax.Array) -> PyTree:
+    """If a call that was to close its windows never reached them, they end as skips."""
+    if extra.get("close_window") is None:
+        return state
+    ends = is_dropped & _is_asked_to_close(extra)
+
+    def ended(old: State) -> State:
+        names = {"micro_step", "spoiled", "total_weight"} & set(old._fields)
+        fields = {
+            k: jnp.where(ends, jnp.zeros_like(x), x) for k, x in old._asdict().items() if k in names
+        }
+        inner = replace(is_window, ended, old.inner_state)
+        return old._replace(
+            inner_state=inner if find(is_window, inner) else _with_a_skip(inner, ends),
+            skipped_windows=_counted(old.skipped_windows, ends),
+            **fields,
+        )
+
+    return replace(is_window, ended, state)
+
+
 class Window:
     """The window, as it stands once the gradient of this call is added."""
 
@@ -67,9 +103,7 @@ class Window:
         self._state = state
         self.overflowed: jax.Array | None = None
         self.number = state.micro_step + 1
-        self.closes = self.number >= length
-        if (is_last := extra.get("close_window")) is not None:
-            self.closes |= jnp.asarray(checks.scalar("close_window", checks.single(is_last)), bool)
+        self.closes = (self.number >= length) | _is_asked_to_close(extra)
         self.spoiled = functools.reduce(jnp.logical_or, guards.skips, state.spoiled)
         self.batch_weight = _batch_weight(state, extra)
         self.total_weight = self.number
@@ -93,19 +127,13 @@ class Window:
     def next_state(self, total: PyTree, inner: PyTree) -> State:
         """A spoiled window counts as a skip of the optimizer too."""
         old, closes, spoiled = self._state, self.closes, self.spoiled
-
-        def counted(count: jax.Array, happened: jax.Array) -> jax.Array:
-            return jnp.where(happened, next_count(count), count)
-
         skipped = closes & (spoiled | has_skipped(old.inner_state, inner))
-        inner = replace(
-            is_own, lambda x: x._replace(skipped=counted(x.skipped, closes & spoiled)), inner
-        )
+        inner = _with_a_skip(inner, closes & spoiled)
         counters = {
             "micro_step": jnp.where(closes, 0, self.number),
-            "windows": counted(old.windows, closes & ~skipped),
+            "windows": _counted(old.windows, closes & ~skipped),
             "spoiled": spoiled & ~closes,
-            "skipped_windows": counted(old.skipped_windows, skipped),
+            "skipped_windows": _counted(old.skipped_windows, skipped),
         }
         if isinstance(old, WeightedAccumulateState):
             counters["total_weight"] = jnp.where(closes, 0, self.total_weight)

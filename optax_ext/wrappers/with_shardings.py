@@ -5,20 +5,17 @@ import dataclasses
 import optax
 
 from optax_ext._driver.shardings import telling
-from optax_ext._driver.transformation import Driven, Transformation, owner_of
+from optax_ext._driver.transformation import Driven, Transparent, owner_of
 from optax_ext._frontend import checks
+from optax_ext._frontend.optax_internals import keeps_tree_functions
 from optax_ext._frontend.options import Extra
 from optax_ext._frontend.trees import PyTree
 from optax_ext._step.recorded import accepted
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Told(Transformation):
-    tx: optax.GradientTransformation
+class _Told(Transparent):
     shardings: PyTree
-
-    def init(self, params: PyTree) -> PyTree:
-        return self.tx.init(params)
 
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
@@ -27,9 +24,9 @@ class _Told(Transformation):
             return self.tx.update(updates, state, params, **accepted(self.tx, extra))
 
     @property
-    def aims_at_weights(self) -> bool:
+    def follows_guards(self) -> bool:  # type: ignore[override]
         owner = owner_of(self.tx)
-        return owner is None or owner.aims_at_weights
+        return owner is not None and owner.follows_guards
 
     @property
     def drops_overflows(self) -> bool:  # type: ignore[override]
@@ -43,6 +40,7 @@ class _Told(Transformation):
             return owner.drive(grads, state, params, extra)
 
 
+@keeps_tree_functions
 def with_shardings(
     tx: optax.GradientTransformation, shardings: PyTree
 ) -> optax.GradientTransformationExtraArgs:

@@ -9,11 +9,13 @@ from typing import Any, TypeVar
 
 import jax
 
+from pallas_kernels.jax_internals import MOVED
 from pallas_kernels.jax_internals.jaxprs import Jaxpr
 from pallas_kernels.target import Target
 
 T = TypeVar("T")
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")
+_MEMORY, _HOST = "mhlo.memory_kind", "pinned_host"
 
 
 def _may_overwrite(main: Any) -> bool:
@@ -27,6 +29,27 @@ def _may_overwrite(main: Any) -> bool:
         return True
     # JAX attaches a loop to the module only once it is finished, so only the call stack shows it.
     return any(frame.f_code.co_name == "_while_lowering" for frame, _ in traceback.walk_stack(None))
+
+
+def _memory_kind(attributes: Any) -> str | None:
+    return attributes[_MEMORY].value if _MEMORY in attributes else None
+
+
+def check_memory_is_in_types(context: Any) -> None:
+    """XLA aborts the process if an argument on the host is donated to a result on the device."""
+    try:
+        main = context.module_context.symbol_table["main"].attributes
+        donated = [x for x in main["arg_attrs"] if _DONATED[0] in x and _memory_kind(x) == _HOST]
+        kinds = {_memory_kind(main["res_attrs"][x[_DONATED[0]].value]) for x in donated}
+    except MOVED:
+        return
+    if "device" in kinds:
+        raise ValueError(
+            "The step takes an array from host memory and would return it on the device, since "
+            "the array's type does not say where it lies. JAX records that only for a "
+            "NamedSharding. Restore or describe the array with one, such as jax.NamedSharding("
+            'jax.make_mesh((1,), ("x",)), jax.P(), memory_kind="pinned_host").'
+        )
 
 
 @functools.cache
@@ -48,10 +71,10 @@ def _device(module: Any, platform: str) -> Any:
     return device if Target.of_device(device, partitioned=False).platform == platform else None
 
 
-def target_of(context: Any, *, interpret: bool) -> Target:
+def target_of(context: Any, *, interpret: bool, is_left_to_host: bool) -> Target:
     module = context.module_context
     platforms = context.platforms or module.platforms
-    if len(platforms) != 1:
+    if len(platforms) != 1 or (is_left_to_host and platforms[0] != "cpu"):
         return Target()
     axes = module.axis_context
     if hasattr(axes, "manual_axes"):

@@ -1,12 +1,13 @@
-"""Reads a trace that is still being recorded, and adds a tracer that knows its sum."""
+"""Reads a trace that is still being recorded."""
 
+import contextlib
+import contextvars
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.jax_internals import MOVED
@@ -21,6 +22,16 @@ def current_trace() -> object:
         return get_opaque_trace_state()
     except (*MOVED, TypeError):
         return object()
+
+
+def is_left_to_host() -> bool:
+    """Whether this is traced under `compute_on("device_host")`. If JAX has changed, it is False."""
+    try:
+        context = body_of(jax.make_jaxpr(lambda x: -x)(np.float32(0))).eqns[0].ctx
+        settings = context.configs if hasattr(context, "configs") else [context.compute_type]
+    except MOVED:
+        return False
+    return "device_host" in (x for x in settings if isinstance(x, str))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +56,21 @@ class Producer(NamedTuple):
     input: Callable[[int], Value]
     count: int  # type: ignore[assignment]
     """The number of inputs."""
+    position: int = 0
+    """That of the value among the operation's results."""
+
+
+_originals = contextvars.ContextVar[Mapping[int, jax.Array]]("originals")
+
+
+@contextlib.contextmanager
+def standing_for(pairs: Iterable[tuple[jax.Array, jax.Array]]) -> Iterator[None]:
+    """Lets `producer` see past each argument of the current trace, to the value paired with it."""
+    token = _originals.set({**_originals.get({}), **{id(x): value for x, value in pairs}})
+    try:
+        yield
+    finally:
+        _originals.reset(token)
 
 
 @functools.lru_cache(maxsize=8)
@@ -80,18 +106,20 @@ def _producer(x: Value) -> Producer | None:
             eqn.primitive.name,
             lambda i: dataclasses.replace(x, variable=eqn.invars[i]),
             len(eqn.invars),
+            position,
         )
+    elif id(x) in _originals.get({}):
+        return _producer(_originals.get()[id(x)])
     elif hasattr(x, "get_const") and isinstance(captured := x.get_const(), jax.core.Tracer):
         return _producer(captured)
     else:
         eqn = getattr(x, "parent", None)
         if not (inputs := getattr(eqn, "in_tracers", [])):
             return None
-        operation = Producer(eqn.primitive.name, inputs.__getitem__, len(inputs))
+        position = _position_among_results(eqn, x.val)  # type: ignore[attr-defined]
+        operation = Producer(eqn.primitive.name, inputs.__getitem__, len(inputs), position)
     if operation.name not in ("jit", "remat2", "checkpoint"):
         return operation
-    if not isinstance(x, _Inner):
-        position = _position_among_results(eqn, x.val)  # type: ignore[attr-defined]
     callee = body_of(eqn.params["jaxpr"])
     return _producer(_Inner(callee.outvars[position], callee, operation.input))
 
@@ -105,62 +133,3 @@ def producer(x: Value) -> Producer | None:
         return _producer(x)
     except MOVED:
         return None
-
-
-@functools.cache
-def _update_type() -> Any:
-    from jax.interpreters.partial_eval import DynamicJaxprTracer
-
-    class Update(DynamicJaxprTracer):
-        """An ordinary tracer, except that `old + update` is `new`."""
-
-        __slots__ = ("new", "old")
-
-        def __init__(self, update: Any, *, old: Any, new: jax.Array) -> None:
-            super().__init__(
-                trace=update._trace,
-                aval=update.aval,
-                val=update.val,
-                line_info=update._line_info,
-                parent=update.parent,
-            )
-            self.old = old
-            self.new = new
-
-        def __add__(self, other: Any) -> jax.Array:
-            if other is not self.old:
-                return super().__add__(other)
-            return jnp.asarray(self.new, jnp.result_type(other, self))
-
-        def __radd__(self, other: Any) -> jax.Array:
-            """Python asks the right operand first, if its class derives from the left one's."""
-            return self + other if other is self.old else super().__radd__(other)
-
-    def probe(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-        update = Update(jax.lax.neg(x), old=x, new=jax.lax.sin(x))
-        return x + update, jax.lax.abs(update)
-
-    traced = body_of(jax.make_jaxpr(probe)(np.float32(1)))
-    negation, sine, absolute = traced.eqns
-    if traced.outvars[0] is not sine.outvars[0] or absolute.invars[0] is not negation.outvars[0]:
-        raise TypeError("a subclass of JAX's tracer is no longer traced as one")
-    return Update
-
-
-def sees_sums() -> bool:
-    """Whether `knowing_its_sum` works in the current trace. It raises if JAX has changed."""
-    from jax.extend.core import find_top_trace
-
-    _update_type()
-    return type(find_top_trace(())).__name__ == "DynamicJaxprTrace"
-
-
-def knowing_its_sum(update: Any, *, old: Any, new: Any) -> Any:
-    """The update, whose sum with `old` is `new`. Use it only where JAX `sees_sums`."""
-    kind = _update_type()
-    return kind(update, old=old, new=new) if isinstance(update, kind.__base__) else update
-
-
-def known_sum(old: Any, update: Any) -> Any:
-    """`old + update` in the dtype of `old`, if the update knows it, and else None."""
-    return update.new if getattr(update, "old", update) is old is not update else None

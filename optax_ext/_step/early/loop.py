@@ -151,13 +151,10 @@ class Loop:
             return (carry, arrays, ahead), (stacked, _read_layer(readings, gradients))
 
         last, is_reversed = scan.options["length"] - 1, scan.options["reverse"]
-        layers = jnp.arange(last + 1, dtype=jnp.int32)
-        following = jnp.clip(layers + (-1 if is_reversed else 1), 0, last)
+        numbers = streaming.layers_and_next(last + 1, reverse=is_reversed)
         ahead = streaming.layer_of(values_of(on_host), last if is_reversed else 0)
         first = list(first_carry), values_of(overwritten), ahead
-        (carry, arrays, _), (stacked, sums) = lax.scan(
-            run_layer, first, (layers, following), **scan.options
-        )
+        (carry, arrays, _), (stacked, sums) = lax.scan(run_layer, first, numbers, **scan.options)
         self.written.update(zip(updates, arrays, strict=True))
         self.sums.update(zip(_by_batch(readings), jax.tree.map(jnp.sum, sums), strict=True))
         return carry, stacked

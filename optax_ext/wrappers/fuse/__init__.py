@@ -15,6 +15,7 @@ from optax_ext._driver.fresh import as_array, fresh_leaf, fresh_tags, zero
 from optax_ext._driver.plan import is_trainable
 from optax_ext._driver.transformation import Driven, Transformation
 from optax_ext._frontend import checks
+from optax_ext._frontend.optax_internals import keeps_tree_functions
 from optax_ext._frontend.options import Extra, Settings
 from optax_ext._frontend.trees import PyTree, Tree
 from optax_ext._step.parts import (
@@ -28,7 +29,13 @@ from optax_ext._step.parts import (
 )
 from optax_ext.formats.weight import MASTER
 from optax_ext.wrappers.fuse.call import FusedCall
-from optax_ext.wrappers.fuse.state import CodedFuseState, FuseState, Narrowing, State
+from optax_ext.wrappers.fuse.state import (
+    CodedFuseState,
+    FuseState,
+    Narrowing,
+    State,
+    stored_entries,
+)
 from optax_ext.wrappers.visible import visible, wide
 from pallas_kernels.task import Arrays
 
@@ -47,10 +54,15 @@ class _Fused(Transformation):
             return storage.tags
         return storage.tags | {"state_dtype": str(storage.state_dtype)}
 
-    def narrowing(self, tree: Tree, params: PyTree) -> Narrowing | None:
+    @property
+    def keeps_masters(self) -> bool:
+        return self.settings.storage.master_weights is not None
+
+    def narrowing(self, tree: Tree, params: PyTree, state: State) -> Narrowing | None:
         if "state_dtype" not in self._tags or not tree.leaves:
             return None
-        return Narrowing(self.tx, _as_seen(tree), self.settings.storages(tree, params))
+        coded = {name for name, x in stored_entries(state).items() if x.scale is not None}
+        return Narrowing(self.tx, _as_seen(tree), self.settings.storages(tree, params), coded)
 
     def fresh_state(self, params: PyTree) -> State:
         tree = Tree.of(params)
@@ -79,7 +91,7 @@ class _Fused(Transformation):
             self, self.settings.storage, params, self.settings.storages(tree, params)
         ):
             state = CodedFuseState(**state._asdict(), scales=self._placeholder_scales(params))
-        narrowing = self.narrowing(tree, params)
+        narrowing = self.narrowing(tree, params, state)
         return narrowing.narrowed(state, tree) if narrowing else state
 
     def _placeholder_scales(self, params: PyTree) -> dict[str, PyTree]:
@@ -107,6 +119,7 @@ def _asks_for_masters(state: PyTree) -> bool:
     return has_fuse or any(tag.startswith("master_weights") for tag in tags)
 
 
+@keeps_tree_functions
 def fuse(
     tx: optax.GradientTransformation,
     *,

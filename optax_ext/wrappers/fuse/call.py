@@ -81,8 +81,8 @@ class FusedCall:
 
     def _trace(self, *, weights: Leaves, gradients: Leaves) -> None:
         self.masters = by_leaf(weights.tree, {MASTER: self.state.master})
-        if not weights.has_params and any(self.masters):
-            raise needs_params("A master weight")
+        if not weights.has_params:
+            self._check_none_is_half(weights)
         self.formats = {i: self._formats(weights, plan) for i, plan in weights.plans.items()}
         exact = {i: self._exact(weights, i) for i in weights.plans if weights.has_params}
         grads = {
@@ -90,7 +90,8 @@ class FusedCall:
             for i, plan in gradients.plans.items()
             if plan.grad is not None
         }
-        narrowing = self.owner.narrowing(weights.tree, weights.tree.build(weights.tree.leaves))
+        tree = weights.tree
+        narrowing = self.owner.narrowing(tree, tree.build(tree.leaves), self.state)
         inner = narrowing.restored(self.state) if narrowing else self.state.inner_state
         self.trace = Trace(
             self.owner.tx,
@@ -101,6 +102,11 @@ class FusedCall:
             state=inner,
             extra=handed_on(self.extra),
         )
+
+    def _check_none_is_half(self, weights: Leaves) -> None:
+        for position, plan in weights.plans.items():
+            if self.masters[position] or (is_half(plan.dtype) and not self.owner.keeps_masters):
+                raise needs_params(f"The 16-bit weight {plan.path}")
 
     def _formats(self, weights: Leaves, plan: Plan) -> Formats:
         path = plan.path
@@ -183,7 +189,13 @@ class FusedCall:
         guards = self.settings.guards.for_call(self.extra)
         request = self.settings.request
         driver = Driver(
-            self.owner, trace.weights, state, guards=guards, request=request, usage=trace.usage
+            self.owner,
+            trace.weights,
+            state,
+            guards=guards,
+            request=request,
+            usage=trace.usage,
+            seed=self.settings.seed,
         )
         plans = [plan for plan in driver.plans if plan.position in trace.updates]
         warn_of_frozen("fuse", tree, trace.usage, self.masters)

@@ -2,7 +2,7 @@
 
 import functools
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -123,8 +123,13 @@ class Narrowing:
     """Which arrays of the inner state are narrow. Only a trace of its `init` can tell."""
 
     def __init__(
-        self, tx: optax.GradientTransformation, params: PyTree, storages: Sequence[Storage]
+        self,
+        tx: optax.GradientTransformation,
+        params: PyTree,
+        storages: Sequence[Storage],
+        coded: Container[Name],
     ) -> None:
+        """`coded` are the entries that have scales in the state at hand."""
         self._tree = Tree.of(params)
         self._fresh = FreshEntries(tx, params)
         self._dtypes: dict[Name, np.dtype] = {}
@@ -132,7 +137,8 @@ class Narrowing:
             if kind.ndim and kind.dtype == jnp.float32:
                 # Steps far below its last place add up in a copy of the weights.
                 is_copy = name in self._fresh.copies
-                dtype = None if is_copy else storages[position].narrow_dtype(kind.shape)
+                dtype = storages[position].narrow_dtype(kind.shape, has_scales=name in coded)
+                dtype = None if is_copy else dtype
                 self._dtypes[name] = jnp.dtype(dtype or "float32")
 
     def narrowed(self, state: State, params: Tree) -> State:

@@ -109,10 +109,9 @@ class Trace:
         """The arrays that both the `stored` state and the new one have."""
         tree = self.weights.tree
         new_nodes = Tree.of(self.new_state).by_name
-        olds = jax.tree.leaves_with_path(self.old_state)
+        olds = [(k, x) for k, x in Tree.of(self.old_state).by_name.items() if x is not None]
         entries = {}
-        for (path, old), owner in zip(olds, tree.owners(self.old_state), strict=True):
-            name = Name.of(path)
+        for (name, old), owner in zip(olds, tree.owners(self.old_state), strict=True):
             if (new := new_nodes.get(name)) is None:
                 continue
             is_stable = (old.aval.shape, old.aval.dtype) == (new.aval.shape, new.aval.dtype)

@@ -24,7 +24,7 @@ from pallas_kernels.task import Arrays, Scalars, Task
 
 _OLDEST_LLVMLITE = (0, 50)
 _HOSTS = {("linux", "x86_64"), ("linux", "aarch64"), ("darwin", "arm64")}
-_INSTALL = "Install optax-ext[cpu], or run pip install --upgrade llvmlite"
+_INSTALL = "Run pip install --upgrade llvmlite"
 _FEWEST_FOR_ONE_LOOP = 2**19  # Smaller arrays gain more from sharing a call.
 _MOST_TASKS = 32  # XLA's time to compile one call grows with the square of its operands.
 

@@ -1,15 +1,18 @@
 """Every format survives a checkpoint, and states that earlier releases stored still open."""
 
 import functools
+import pickle
 
 import jax
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import nnx, serialization
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ext
+from tests import stored_nnx
 from tests.helpers import assert_identical, assert_same_up_to_ties, wide
 from tests.stored_states import FOLDER, OPTIMIZERS, begin, resume, tree
 
@@ -37,6 +40,17 @@ def continued_on_xla(name, data):
     return resume(tx, opened(tx, data)["saved"])
 
 
+def assert_continues(name, found, expected, *, start):
+    if name in (
+        "fused_5_bytes",
+        "adamw_3_bytes",
+    ):  # The release that stored them rounded otherwise.
+        found, expected, start = (wide(x["w"]) for x in (found, expected, start))
+        assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected - start)
+    else:
+        assert_same_up_to_ties(found, expected)
+
+
 @EACH_FORMAT
 def test_a_stored_state_opens_and_continues_on_any_backend(name, backend):
     tx = OPTIMIZERS[name](**backend)
@@ -47,13 +61,33 @@ def test_a_stored_state_opens_and_continues_on_any_backend(name, backend):
     )
     later = resume(tx, stored["saved"])
     assert_same_up_to_ties(later["state"], continued_on_xla(name, data)["state"])
-    if name == "fused_5_bytes":  # The run that was stored rounded small moments up, with a bias.
-        found, expected, start = (
-            wide(x["w"]) for x in (later["params"], stored["later"], stored["saved"]["params"])
-        )
-        assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected - start)
-    else:
-        assert_same_up_to_ties(later["params"], stored["later"])
+    assert_continues(name, later["params"], stored["later"], start=stored["saved"]["params"])
+
+
+@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.*.pickle")), ids=lambda path: path.stem)
+def test_a_pickle_of_each_release_holds_the_whole_state(path):
+    name = path.name.partition(".")[0]
+    stored = opened(OPTIMIZERS[name](), (FOLDER / f"{name}.msgpack").read_bytes())
+    assert_identical(pickle.loads(path.read_bytes()), stored["saved"])
+
+
+@pytest.mark.parametrize("name", stored_nnx.NAMES)
+@pytest.mark.every_version
+def test_a_stored_nnx_run_opens_in_each_way_and_continues(name):
+    stored = serialization.msgpack_restore((FOLDER / f"nnx_{name}.msgpack").read_bytes())
+    run = stored_nnx.fresh(name)
+    saved = nnx.state(run)
+    nnx.replace_by_pure_dict(
+        saved, serialization.from_state_dict(nnx.to_pure_dict(saved), stored["saved"])
+    )
+    assert_identical(jax.tree.leaves(saved), jax.tree.leaves(stored["saved"]))
+    through_orbax = ocp.StandardCheckpointer().restore(FOLDER / f"nnx_{name}", nnx.state(run))
+    for other in (through_orbax, pickle.loads((FOLDER / f"nnx_{name}.pickle").read_bytes())):
+        assert_identical(nnx.to_pure_dict(other), nnx.to_pure_dict(saved))
+    nnx.update(run, saved)
+    stored_nnx.advance(run, 3, 4)
+    later = nnx.to_pure_dict(nnx.state(run["model"]))
+    assert_continues(name, later, stored["later"], start=stored["saved"]["model"])
 
 
 @EACH_FORMAT
@@ -67,7 +101,7 @@ def test_flax_serialization_round_trips(name):
 
 @EACH_FORMAT
 def test_orbax_round_trips_onto_another_mesh(name, tmp_path):
-    ocp, tx = pytest.importorskip("orbax.checkpoint"), OPTIMIZERS[name]()
+    tx = OPTIMIZERS[name]()
     saved, target = resume(tx, fresh(tx, on_mesh(8, P("x")))), fresh(tx, on_mesh(4, P(None, "x")))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "checkpoint", saved)
@@ -84,7 +118,6 @@ def test_orbax_round_trips_onto_another_mesh(name, tmp_path):
 
 
 def test_orbax_does_not_cast_one_master_format_into_another(tmp_path):
-    ocp = pytest.importorskip("orbax.checkpoint")
     maker, user = (optax_ext.adam(0.1, master_weights=master) for master in ("int16", "int8"))
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "checkpoint", maker.init(tree(0)))

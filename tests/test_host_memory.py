@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental.compute_on import compute_on
 
 import optax_ext
-from benchmarks.compiled import kernels, peak_bytes, update_and_apply
+from benchmarks.compiled import abstract, kernels, lower, peak_bytes, update_and_apply
 from benchmarks.models import Model
 from benchmarks.offloaded import host_bytes, offloaded_init, offloaded_step
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
@@ -196,3 +197,35 @@ def test_an_h100_holds_a_few_layers_and_the_host_no_copy(name, build, on_device,
 @pytest.mark.parametrize("name", ["adamw", "5 bytes", "fuse", "accumulate"])
 def test_making_the_state_needs_a_few_layers_of_the_device(name):
     assert peak_bytes(offloaded_init(OPTIMIZERS[name], DEEP)) < 0.7 * LAYERS * WIDTH**2
+
+
+@pytest.mark.usefixtures("compiler")
+def test_a_state_that_the_caller_fetches_whole_is_still_streamed():
+    five = OPTIMIZERS["5 bytes"]
+
+    def fetching(grads, state, params):
+        return five.update(grads, jax.device_put(state, jax.memory.Space.Device), params)
+
+    program = _STEP(optax.GradientTransformation(five.init, fetching), early=False)
+    assert peak_bytes(program) < 4.6 * LAYERS * WIDTH**2
+
+
+def test_no_loop_computes_the_next_layer_from_its_counter():
+    """Some releases of XLA replace the index `min(i + 1, last)` of a slice by `i`."""
+    tx, params = optax_ext.adam(0.1, backend="xla"), jnp.ones((4, 64, 64))
+    step = jax.jit(functools.partial(update_and_apply, tx))
+    text = step.lower(params, tx.init(on_host(params)), params).as_text()
+    assert "dense<[1, 2, 3, 3]>" in text and "minimum" not in text
+
+
+@pytest.mark.usefixtures("compiler")
+@pytest.mark.parametrize("name", ["adamw", "5 bytes", "fuse"])
+def test_an_update_that_the_host_computes_compiles_for_an_h100(name):
+    def on_the_host(tx, *arguments):
+        options = {"compute_type": "device_host", "out_memory_spaces": jax.memory.Space.Device}
+        return compute_on(functools.partial(update_and_apply, tx), **options)(*arguments)
+
+    program = lower(
+        on_the_host, OPTIMIZERS[name], abstract([(64, 64)], "bfloat16", "h100")
+    ).compile()
+    assert "HostExecute" in program.as_text() and not kernels(program)

@@ -36,7 +36,7 @@ test-deep: $(VENV)/.test
 
 test-arm: | $(VENV)/bin/python
 	PYTHON=$(VENV)/bin/python .ci/arm-python -m pytest -q -n 2 \
-		tests/test_cpu_generator.py tests/test_cpu_kernel.py tests/test_kernels.py \
+		tests/kernels/test_cpu_generator.py tests/kernels/test_cpu_kernel.py tests/kernels/test_kernels.py \
 		-k "not (gpu or tpu or header)" $(ARGS)
 
 test-trainers: $(TRAINERS:%=test-%)
@@ -45,7 +45,7 @@ test-trainers: $(TRAINERS:%=test-%)
 $(TRAINERS:%=test-%): test-%: $(VENV)-%/.installed
 	$(call install,$(VENV)-$*) --dry-run --requirement constraints/$*.in ".[cuda]"
 	$(VENV)-$*/bin/python -m pytest -q -p no:cacheprovider $(ARGS) tests/trainers/test_$*.py \
-		tests/test_plain_update.py::test_the_kernel_writes_the_weight_in_place_and_no_update
+		tests/engine/test_plain_update.py::test_the_kernel_writes_the_weight_in_place_and_no_update
 
 benchmark: $(VENV)/.benchmark
 	$(VENV)/bin/python -m benchmarks.speed $(ARGS)

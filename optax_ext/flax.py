@@ -7,12 +7,12 @@ import jax
 from flax import nnx
 from flax.training import train_state
 
-from optax_ext._frontend.boxes import is_variable
-from optax_ext._frontend.options import STEP_ARGUMENTS, WINDOW_ARGUMENTS
-from optax_ext._frontend.trees import Leaf, PyTree, Tree
-from optax_ext._step.masters import read_masters
-from optax_ext._step.metrics import Metrics
-from optax_ext._step.step import step, step_with_metrics
+from optax_ext._src.chains.measures import Metrics
+from optax_ext._src.inputs.boxes import is_variable
+from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
+from optax_ext._src.optimizers.settings import STEP_ARGUMENTS, WINDOW_ARGUMENTS
+from optax_ext._src.steps.masters import read_masters
+from optax_ext._src.steps.step import step, step_with_metrics
 from pallas_kernels.places import in_device_memory
 
 __all__ = ["Optimizer", "TrainState"]

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from pallas_kernels import backends, layers, trust
-from pallas_kernels.jax_internals.lowering import apart
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Scalars, Task, add
+from pallas_kernels.tracing.lowering import apart
 
 
 class Choice(NamedTuple):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.jax_internals.tracers import producer
+from pallas_kernels.tracing.tracers import producer
 
 Leaf = Any
 PyTree = Any

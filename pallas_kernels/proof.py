@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 
 from pallas_kernels.backends import Backend
-from pallas_kernels.backends.xla.whole import evaluate
 from pallas_kernels.target import Target
 from pallas_kernels.task import (
     ENABLED,
@@ -22,6 +21,7 @@ from pallas_kernels.task import (
     of_task,
     row_major_strides,
 )
+from pallas_kernels.xla.whole import evaluate
 
 _FLAT = ((32, 128), (37, 131))  # Whole tiles alone, and with every size of end.
 _STACKED = ((2, 32, 128), (2, 9, 77))  # Whole blocks, and rows that end within a block.

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.graph import Graph
+from pallas_kernels.tracing.graph import Graph
 
 BLOCK = 32
 """Neighbours along the last axis that share one element of a per-block array."""

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 
 from pallas_kernels import backends, proof
-from pallas_kernels.jax_internals.lowering import apart
 from pallas_kernels.target import Target
 from pallas_kernels.task import Scalars, Task
+from pallas_kernels.tracing.lowering import apart
 
 SWITCH = "OPTAX_EXT_BACKEND"
 _QUICKLY = {"xla_backend_optimization_level": 0}

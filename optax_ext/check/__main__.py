@@ -18,7 +18,7 @@ import numpy as np
 import optax
 
 import optax_ext
-from optax_ext._frontend.trees import PyTree
+from optax_ext._src.inputs.trees import PyTree
 from pallas_kernels import trust
 
 JittedStep = Callable[[PyTree, PyTree], PyTree]

@@ -9,13 +9,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._frontend.boxes import is_box, unwrapped
-from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, float_leaves
-from optax_ext._muon.momentum import MomentumState
-from optax_ext._step.parts import find, is_own, is_scaler, is_weighted, is_window
+from optax_ext._src.chains.parts import find, is_own, is_scaler, is_weighted, is_window
+from optax_ext._src.inputs.boxes import is_box, unwrapped
+from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, float_leaves
+from optax_ext._src.optimizers.fuse.api import FuseState
+from optax_ext._src.optimizers.muon.momentum import MomentumState
 from optax_ext.interop._history import Run, check_shape
 from optax_ext.interop._reshaping import fields_to_seed, grown
-from optax_ext.wrappers.fuse import FuseState
 from pallas_kernels.places import placed_like
 
 _BUILD_ALIKE = "Build both chains alike."

@@ -6,8 +6,9 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, float_leaves
-from optax_ext._step.masters import read_masters, stored_masters, with_masters
+from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, float_leaves
+from optax_ext._src.optimizers.fuse.state import with_codes_like, without_codes
+from optax_ext._src.steps.masters import read_masters, stored_masters, with_masters
 from optax_ext.interop._chains import carry_over, entries, is_optax, warn_of_lost
 from optax_ext.interop._history import History, Run, check_same_entries
 from optax_ext.interop._optax import check_not_adamax, read_optax, write_optax
@@ -19,7 +20,6 @@ from optax_ext.interop._reshaping import (
     placed_as_before,
     where_the_state_is,
 )
-from optax_ext.wrappers.fuse.state import with_codes_like, without_codes
 from pallas_kernels.places import in_device_memory, placed_like
 
 

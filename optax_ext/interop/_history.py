@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 import numpy as np
 from jax.typing import ArrayLike
 
-from optax_ext._frontend.trees import Leaf, Name
+from optax_ext._src.inputs.trees import Leaf, Name
 
 SAME_ALGORITHM = "Use the same algorithm and amsgrad on both sides."
 MOST_HARMLESS_STEPS = 30  # Up to this count, a fresh leaf's steps stay under 1.5 times the rate.

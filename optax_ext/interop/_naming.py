@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._frontend.trees import Leaf, Name, PyTree, float_leaves
+from optax_ext._src.inputs.trees import Leaf, Name, PyTree, float_leaves
 from optax_ext.interop._history import check_shape
 
 StateDict = Mapping[str, Any]

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._frontend.checks import Number
-from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves
+from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.trees import Name, PyTree, Tree, float_leaves
 from optax_ext.interop._chains import (
     Label,
     entries,

@@ -4,19 +4,26 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._driver import recode
-from optax_ext._driver.fit import check_leaf
-from optax_ext._driver.listener import Part
-from optax_ext._frontend.boxes import unwrapped
-from optax_ext._frontend.trees import Name, PyTree, Tree, float_leaves
-from optax_ext._optimizer import Optimizer
-from optax_ext._optimizer.state import Clock, LeafState, Unpacked, check_kind, pack, unpack
-from optax_ext._step.parts import find, initialise, is_rule_state, replace
-from optax_ext.formats.storage import Storage
-from optax_ext.formats.weight import MASTER
+from optax_ext._src.chains.listener import Part
+from optax_ext._src.chains.parts import find, initialise, is_rule_state, replace
+from optax_ext._src.engine import recode
+from optax_ext._src.formats.storage import Storage
+from optax_ext._src.formats.weight import MASTER
+from optax_ext._src.inputs.boxes import unwrapped
+from optax_ext._src.inputs.trees import Name, PyTree, Tree, float_leaves
+from optax_ext._src.optimizers.rules.base import State
+from optax_ext._src.optimizers.rules.optimizer import Optimizer
+from optax_ext._src.optimizers.rules.state import (
+    Clock,
+    LeafState,
+    Unpacked,
+    check_kind,
+    pack,
+    unpack,
+)
+from optax_ext._src.state.fit import check_leaf
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
 from optax_ext.interop._reshaping import has_grown
-from optax_ext.rules.base import State
 from pallas_kernels.places import in_device_memory, placed_like
 
 

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._frontend.trees import Leaf, Name, PyTree, Tree, is_inexact
+from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, is_inexact
 from optax_ext.interop._history import MOST_HARMLESS_STEPS
 from pallas_kernels.places import in_device_memory, is_concrete, placed_like
 

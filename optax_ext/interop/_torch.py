@@ -9,7 +9,8 @@ import jax
 import numpy as np
 import optax
 
-from optax_ext._frontend.trees import Name, PyTree, float_leaves
+from optax_ext._src.inputs.trees import Name, PyTree, float_leaves
+from optax_ext._src.optimizers.fuse.state import with_codes_like, without_codes
 from optax_ext.interop._chains import carry_over
 from optax_ext.interop._history import (
     SAME_ALGORITHM,
@@ -21,7 +22,6 @@ from optax_ext.interop._history import (
 from optax_ext.interop._naming import Names, Naming, StateDict, Transposed, to_numpy
 from optax_ext.interop._optax import read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
-from optax_ext.wrappers.fuse.state import with_codes_like, without_codes
 from pallas_kernels.places import placed_like
 
 _ENTRIES = {

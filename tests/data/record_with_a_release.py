@@ -12,14 +12,15 @@ from pathlib import Path
 
 import jax
 from flax import serialization
-
 from tests.stored_states import OPTIMIZERS, tree
 
 if __name__ == "__main__":
     folder, commit, *names = sys.argv[1:]
     for name in names:
         if name == "nnx":
-            runpy.run_path(str(Path(__file__).parents[1] / "stored_nnx.py"))["store"](Path(folder))
+            runpy.run_path(str(Path(__file__).parents[1] / "state" / "stored_nnx.py"))["store"](
+                Path(folder)
+            )
             continue
         fresh = {"params": tree(0), "state": OPTIMIZERS[name]().init(tree(0))}
         data = serialization.msgpack_restore((Path(folder) / f"{name}.msgpack").read_bytes())

@@ -13,7 +13,7 @@ from flax import nnx
 
 import optax_ext
 from tests.helpers import assert_identical
-from tests.tiny_model import write_model
+from tests.project.tiny_model import write_model
 from tests.trainers.modes import BASELINE, MODES, OTHERS
 
 peft_trainer = pytest.importorskip("tunix.sft.peft_trainer")

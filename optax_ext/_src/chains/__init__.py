@@ -1,0 +1,1 @@
+"""Our transformations within a user's chain, and any chain within ours."""

@@ -1,0 +1,39 @@
+"""The sum of a 16-bit weight and an update that another transformation has changed."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext._src.engine.scalars import step_key
+from optax_ext._src.formats.bits import round_to, scramble
+from optax_ext._src.inputs.trees import PyTree
+from pallas_kernels.places import in_device_memory, split_like
+from pallas_kernels.task import row_major_strides, strided_index
+
+
+def counters_in(state: PyTree) -> list[jax.Array]:
+    """The outermost counters of a state. In our states, at least one changes in each call."""
+    fields = list(
+        state.values() if isinstance(state, dict) else state if isinstance(state, tuple) else ()
+    )
+    own = [x for x in fields if getattr(x, "dtype", None) == jnp.int32 and not x.ndim]
+    return own or [counter for field in fields for counter in counters_in(field)]
+
+
+@jax.jit
+def stochastic_sum(
+    step: jax.Array,
+    *,
+    weight: jax.Array,
+    seed: np.uint32 | jax.Array,
+    position: int,
+    counters: list[jax.Array],
+) -> jax.Array:
+    key = functools.reduce(
+        step_key, in_device_memory(counters), step_key(seed, jnp.int32(position))
+    )
+    index = split_like(strided_index(weight.shape, row_major_strides(weight.shape)), weight)
+    exact = weight.astype(jnp.float32) + split_like(step, weight)
+    return round_to(exact, weight.dtype, scramble(index + key)).astype(weight.dtype)

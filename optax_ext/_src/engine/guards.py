@@ -1,0 +1,120 @@
+"""Unscaling, clipping and skipping, from one read of the gradients."""
+
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext._src.engine import work
+from optax_ext._src.engine.body import GRAD
+from optax_ext._src.engine.job import Job
+from optax_ext._src.engine.plan import Plan
+from optax_ext._src.engine.scalars import StepScalars, next_count, scalar_dtype
+from optax_ext._src.formats.floats import widened
+from optax_ext._src.formats.storage import Formats
+from optax_ext._src.inputs.checks import Number
+from optax_ext._src.optimizers.rules.base import root
+from optax_ext._src.optimizers.settings import Guards
+from pallas_kernels.dispatch import Request
+from pallas_kernels.task import Arrays, Scalars, Tile
+
+_SHRINK = 2.0**-90
+"""After this factor, the squares of 2**50 finite float32 values still have a finite sum."""
+
+
+class Squares(NamedTuple):
+    """Sums of squared gradients. The shrunk one is finite exactly if all gradients are."""
+
+    plain: jax.Array
+    shrunk: jax.Array
+
+    def are_finite(self) -> jax.Array:
+        return jnp.isfinite(self.shrunk)
+
+    def norm(self) -> tuple[jax.Array, jax.Array]:
+        """The norm times a factor that keeps it finite, and that factor."""
+        overflowed = ~jnp.isfinite(self.plain)
+        shrink = jnp.where(overflowed, _SHRINK, 1).astype(self.plain.dtype)
+        return root(jnp.where(overflowed, self.shrunk, self.plain)), shrink
+
+    def unscaled_norm(self, scale: Number | None) -> jax.Array:
+        norm, shrink = self.norm()
+        return norm / jnp.asarray(1 if scale is None else scale, norm.dtype) / shrink
+
+
+def _squares(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
+    grad = jnp.abs(operands[GRAD]) if operands[GRAD].dtype.kind == "c" else operands[GRAD]
+    grad = grad.astype(widened(grad.dtype))
+    # Without the negligible term, XLA may square the two factors apart, and get inf times 0.
+    shrunk = grad * _SHRINK + 2.0**-120
+    return Squares(grad * grad, shrunk * shrunk)._asdict()
+
+
+def sum_of_squares(plans: Sequence[Plan], request: Request) -> Squares:
+    readings = [
+        Job(plan, {}, _squares, Squares._fields, lazy=True)
+        for plan in plans
+        if plan.grad is not None
+    ]
+    if not readings:
+        return Squares(*jnp.zeros(2, "float32"))
+    return Squares(**work.total(readings, request))
+
+
+def _largest_safe_norm(formats: Collection[Formats]) -> float:
+    """Gradients within this norm cannot overflow the moments."""
+    dtypes = {each.weight.working_dtype for each in formats}
+    dtypes |= {format.dtype for each in formats for _, format in each.slots}
+    limits = [float(jnp.finfo(x).max) for x in dtypes if jnp.issubdtype(x, jnp.inexact)]
+    # Only a first moment is ever kept in float16. Any other may be a mean of squares.
+    return min((x if x < 2**16 else x**0.5 / 1.01 for x in limits), default=np.inf)
+
+
+class Verdict(NamedTuple):
+    step: StepScalars
+    """The factors on the gradients, and whether the step takes place."""
+    norm: jax.Array | None = None
+    """The unscaled one, if it was needed."""
+    overflowed: jax.Array | None = None
+    """Under `drops_overflow`, whether any gradient is not finite."""
+
+    def counted(self, skipped: jax.Array) -> jax.Array:
+        """The count of skips after this step. A loss scale counts its overflows itself."""
+        more = next_count(skipped)
+        if self.overflowed is not None:
+            more = jnp.where(self.overflowed, skipped, more)
+        return self.step.unless_skipped(skipped, more)
+
+
+def guard(
+    guards: Guards, plans: Sequence[Plan], formats: Collection[Formats], request: Request
+) -> Verdict:
+    dtype = scalar_dtype(each.weight.dtype for each in formats)
+    scale = jnp.asarray(1 if guards.grad_scale is None else guards.grad_scale, dtype)
+    factor = None if guards.grad_scale is None else 1 / scale
+    step = StepScalars({}, grad_shrink=guards.grad_shrink, grad_factor=factor)
+    for flag in guards.skips:
+        step = step.only_if(~jnp.asarray(flag, bool))
+    if not guards.needs_norm:
+        return Verdict(step)
+    squares = sum_of_squares(plans, request)
+    norm, shrink = (x.astype(dtype) for x in squares.norm())
+    further = shrink if guards.grad_shrink is None else shrink / guards.grad_shrink
+    factor = 1 / (further * scale)
+    unscaled = norm / scale / further
+    if guards.skip_above is not None:
+        step = step.only_if(unscaled <= jnp.asarray(guards.skip_above, unscaled.dtype))
+    if guards.clip_norm is not None:
+        # Two factors together unscale and clip. One alone could underflow.
+        limit = jnp.asarray(guards.clip_norm, dtype)
+        within = norm <= limit * further * scale
+        factor = jnp.where(within, factor, limit / jnp.where(within, 1, norm))
+        step = step._replace(grad_shrink=shrink, grad_factor=factor)
+    if guards.skip_nonfinite:
+        is_safe = norm * jnp.abs(factor) < _largest_safe_norm(formats)
+        step = step.only_if(jnp.isfinite(scale) & jnp.isfinite(1 / scale) & is_safe)
+    if not guards.drops_overflow:
+        return Verdict(step, unscaled)
+    return Verdict(step.only_if(squares.are_finite()), unscaled, ~squares.are_finite())

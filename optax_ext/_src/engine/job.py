@@ -1,0 +1,166 @@
+"""A body and its operands, and the task that each device makes of them."""
+
+import dataclasses
+import warnings
+from collections.abc import Collection, Iterable
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+from optax_ext._src.engine.body import GRAD, UPDATE_NORM, LeafBody
+from optax_ext._src.engine.plan import Plan
+from optax_ext._src.engine.scalars import INDEX, StepScalars
+from optax_ext._src.formats.storage import is_scale
+from optax_ext._src.formats.weight import PARAM, STEP, UPDATE
+from optax_ext._src.inputs.row_grad import RowGrad, merged
+from optax_ext._src.inputs.trees import PyTree
+from pallas_kernels.places import split_like
+from pallas_kernels.scatter import scatter
+from pallas_kernels.sharding import Placement
+from pallas_kernels.target import Target
+from pallas_kernels.task import STATIC, Arrays, Body, Task, strided_index, wrap_int32
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """A body and its operands, however they are split over devices."""
+
+    plan: Plan
+    """Its gradient, which may be sparse, is the operand `GRAD`."""
+    arrays: Arrays
+    body: Body = dataclasses.field(metadata=STATIC)
+    results: tuple[str, ...] = dataclasses.field(metadata=STATIC)
+    lazy: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether only the rows that a sparse gradient names are worked on."""
+    fusible: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether XLA should have it, unless a kernel saves more than the fusion would."""
+    broadcasts: Arrays = dataclasses.field(default_factory=dict)
+    """Arrays of the leaf's rank, which the body gets among its scalars."""
+    in_one_layer: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether only the step's `layer` is worked on. The gradient then holds that layer alone."""
+    is_cut_out: bool = dataclasses.field(default=False, metadata=STATIC)
+    """Whether all of its arrays hold only the step's `layer` of a larger leaf."""
+    state_bytes: int = dataclasses.field(default=0, metadata=STATIC)
+    note: str = dataclasses.field(default="", metadata=STATIC)
+    """This and the size of the leaf's state are for `explain`."""
+
+    @property
+    def noisy(self) -> bool:
+        return isinstance(self.body, LeafBody) and self.body.noisy
+
+    @property
+    def is_applied_later(self) -> bool:
+        """Whether the weight moves in a second pass, by an update that this job writes."""
+        return STEP in self.results or (UPDATE in self.results and PARAM not in self.results)
+
+    def narrowed(self, used: Collection[str]) -> "Job":
+        """Without those of its update, its exact step and its weight that are not used."""
+        dropped = {UPDATE_NORM, STEP} - set(used)
+        body = self.body
+        if isinstance(body, LeafBody):
+            is_weight_used = PARAM in used or UPDATE_NORM in used
+            if UPDATE not in used and (PARAM in self.results or STEP in used):
+                dropped.add(UPDATE)
+            elif not is_weight_used:
+                dropped.add(PARAM)
+            body = body.without(dropped, is_sum_taken=PARAM in used)
+        results = tuple(name for name in self.results if name not in dropped)
+        return dataclasses.replace(self, body=body, results=results)
+
+    @property
+    def runs_on(self) -> Placement:
+        """The placement, or a blank one if it cuts through blocks."""
+        has_blocks = any(map(is_scale, (*self.arrays, *self.results)))
+        placement = self.plan.placement
+        return placement.for_blocks(self.plan.shape) if has_blocks else placement
+
+    @property
+    def local_shape(self) -> tuple[int, ...]:
+        return self.runs_on.local_shape(self.plan.shape)
+
+    def specs_of(self, names: Iterable[str]) -> PyTree:
+        placement, shape = self.plan.placement, self.plan.shape
+        specs = {k: placement.blocks_spec(shape) if is_scale(k) else placement.spec for k in names}
+        return specs | dict.fromkeys(specs.keys() & {UPDATE_NORM}, PartitionSpec())
+
+    def specs(self) -> "Job":
+        """How each of the arrays is split. Every device gets all ids of a `RowGrad`."""
+        plan: PyTree = jax.tree.map(lambda _: PartitionSpec(), self.plan)
+        grad = None if self.plan.grad is None else self.plan.placement.spec
+        if isinstance(self.plan.grad, RowGrad):
+            leading = [None] * jnp.ndim(self.plan.grad.ids)
+            grad = plan.grad._replace(rows=PartitionSpec(*leading, *self.plan.placement.spec[1:]))
+        plan = dataclasses.replace(plan, grad=grad)
+        broadcasts = jax.tree.map(self.plan.placement.broadcast_spec, self.broadcasts)
+        arrays = self.specs_of(self.arrays)
+        return dataclasses.replace(self, plan=plan, arrays=arrays, broadcasts=broadcasts)
+
+    def task(self, number: int, target: Target) -> tuple[Task, jax.Array | None]:
+        """The task for this device's shard, and the ids of its rows if it covers only some."""
+        shape, grad = self.local_shape, self.plan.grad
+        if not isinstance(grad, RowGrad):
+            return self._task(number, grad, self.arrays), None
+        ids, rows = merged(grad, shape[0], self.runs_on.shard_index(0) * shape[0])
+        if self.lazy and shape[0]:
+            return self._task_of_rows(number, ids, rows), ids
+        dense = scatter(jnp.full(shape, -0.0, rows.dtype), ids, rows, target)
+        return self._task(number, dense, self.arrays), None
+
+    def _task(self, number: int, grad: jax.Array | None, arrays: Arrays) -> Task:
+        elements = {name: x for name, x in arrays.items() if not is_scale(name)}
+        return Task(
+            elements=elements if grad is None else elements | {GRAD: grad},
+            blocks={name: x for name, x in arrays.items() if is_scale(name)},
+            body=self.body,
+            strides=self.runs_on.strides(self.local_shape) if self.noisy else None,
+            number=number,
+            fusible=self.fusible or self.is_applied_later,
+            source=self.plan.source,
+            broadcasts=self.broadcasts,
+            stacked=frozenset(arrays if self.in_one_layer else ()),
+            layers=self.local_shape[0] if self.in_one_layer else 1,
+        )
+
+    def _task_of_rows(self, number: int, ids: jax.Array, grad: jax.Array) -> Task:
+        def rows_of(tables: Arrays) -> Arrays:
+            return {name: x.at[ids].get(mode="clip") for name, x in tables.items()}
+
+        arrays = rows_of(self.arrays)
+        if self.noisy:
+            strides = self.runs_on.strides(self.local_shape)
+            starts = ids.reshape(-1, *[1] * (grad.ndim - 1)) * wrap_int32(strides[0])
+            arrays[INDEX] = starts + strided_index(grad.shape, (0, *strides[1:]))
+        task = self._task(number, grad, arrays)
+        return dataclasses.replace(
+            task, strides=None, fusible=bool(arrays), broadcasts=rows_of(self.broadcasts)
+        )
+
+    def split_like_operands(self, results: Arrays) -> Arrays:
+        """Gathers the results that replace an array which is split less than the work is."""
+        homes = self.arrays | dict.fromkeys((UPDATE, STEP), self.arrays.get(PARAM, self.plan.grad))
+        return {name: split_like(x, homes.get(name)) for name, x in results.items()}
+
+    def finished(
+        self, results: Arrays, ids: jax.Array | None, step: StepScalars, target: Target
+    ) -> Arrays:
+        """The shard's new arrays, from its task's results."""
+        tables = dict(self.arrays)
+        if self.is_applied_later and self.plan.update_dtype == jnp.float16 != self.plan.dtype:
+            warnings.warn(
+                f"The update of the {self.plan.dtype} parameter {self.plan.path} is float16, like "
+                "its gradient, and so underflows below 6e-8. Cast the gradients to float32, or "
+                "put this library's optimizer last, and apply its updates under the same jax.jit.",
+                stacklevel=2,
+            )
+        for name in results.keys() & {UPDATE, STEP}:
+            # Adding -0 leaves every parameter bit for bit as it was.
+            nothing = -jnp.zeros((), results[name].dtype)
+            if step.enabled is not None:
+                results = results | {name: jnp.where(step.enabled, results[name], nothing)}
+            if ids is not None:
+                tables[name] = jnp.full(self.local_shape, nothing)
+        if ids is None:
+            return results
+        return {name: scatter(tables[name], ids, x, target) for name, x in results.items()}

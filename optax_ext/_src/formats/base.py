@@ -1,0 +1,51 @@
+"""What every storage format provides."""
+
+from typing import NamedTuple, Protocol
+
+import jax
+import numpy as np
+
+from optax_ext._src.formats.bits import Noise
+from pallas_kernels.task import Tile
+
+MaybeArray = jax.Array | None
+
+
+class Encoded(NamedTuple):
+    stored: jax.Array
+    scale: MaybeArray
+    """One value for each block, if the format has scales."""
+    value: MaybeArray = None
+    """What `decode` will return, from the formats of slots that can bound another."""
+
+
+class SlotFormat(Protocol):
+    """How one slot is stored. `bound` is the value that the slot is measured against, if any."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def scale_dtype(self) -> np.dtype | None: ...
+
+    def decode(
+        self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
+    ) -> jax.Array: ...
+
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded: ...
+
+
+class MasterFormat(Protocol):
+    """How the digits that a 16-bit weight lacks are stored. Weights come and go as float32."""
+
+    @property
+    def dtype(self) -> np.dtype: ...
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether every float32 is stored without rounding."""
+
+    def decode(self, weight: jax.Array, stored: jax.Array) -> jax.Array: ...
+
+    def encode(self, exact: jax.Array, noise: Noise) -> tuple[jax.Array, jax.Array]:
+        """The weight, and what is stored beside it."""

@@ -1,0 +1,37 @@
+"""A moment kept as an ordinary float array."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optax_ext._src.formats.base import Encoded, MaybeArray
+from optax_ext._src.formats.bits import Noise, round_to
+from pallas_kernels.task import Tile
+
+
+def is_half(dtype: np.dtype) -> bool:
+    return dtype in (jnp.bfloat16, jnp.float16)
+
+
+def widened(dtype: np.dtype) -> np.dtype:
+    """The dtype that arithmetic on this one is done in."""
+    return jnp.dtype("float32") if dtype.itemsize < 4 else dtype
+
+
+@dataclasses.dataclass(frozen=True)
+class Floats:
+    dtype: np.dtype
+    scale_dtype = None
+
+    def decode(
+        self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
+    ) -> jax.Array:
+        return stored.astype(widened(stored.dtype))
+
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
+        if noise is not None and x.dtype == jnp.float32:
+            x = round_to(x, self.dtype, noise)
+        stored = (x if self.dtype.kind == "c" else x.real).astype(self.dtype)
+        return Encoded(stored, None, self.decode(stored, None, tile, bound))

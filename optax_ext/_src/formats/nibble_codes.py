@@ -1,0 +1,140 @@
+"""Both of Adam's moments in one byte: `nu` as a power of two, and `mu` as a multiple of its root.
+
+Each `encode` returns its half of the byte as an int32, and each `decode` takes the whole byte.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext._src.formats.base import Encoded, MaybeArray
+from optax_ext._src.formats.bits import (
+    INFINITY,
+    MAGNITUDE,
+    MANTISSA,
+    ONE,
+    Noise,
+    dither,
+    from_bits,
+    largest_finite,
+    near_root,
+    smallest_positive,
+    to_bits,
+)
+from pallas_kernels.task import Tile, wrap_int32
+
+_TOP = 14  # The code of a block's largest value. Code 0 is zero, and code 15 is infinity.
+_SCALE_BIAS = 127
+_LOWEST_NARROW_SCALE = _TOP - _SCALE_BIAS  # The scales below it stand for wide windows.
+_HIGHEST_WIDE_TOP = 251
+_NARROW_TURN, _WIDE_TURN = wrap_int32(0x9E3779B9), 0x6A09E667  # The golden ratio, and √2.
+_DOWN_SLOPE, _NARROW_UP_SLOPE = 45, 27
+"""In 32nds, how much rarer a jump is than under fair rounding of the bits. The first lets the
+logarithm of `nu` decay at its true rate, and the second then gives a steady step its true length.
+"""
+_MOST_STEPS = 7
+_QUARTER = MANTISSA - 2
+_SHIFT = 192.0  # A sum with this has its whole part from bit 16 on, in two's complement.
+
+
+def _even_dither(counter: jax.Array, is_wide: jax.Array, tile: Tile) -> jax.Array:
+    """What to add to a position between two codes, in 23 bits, so that cutting it off rounds it.
+
+    In one step `nu` moves by a small share of a code. Under random noise the number of its jumps
+    would vary so much that steps grow too long. This dither turns by an irrational share in each
+    step, so the jumps come at even intervals. Each width has its own share, or a change of width
+    would always meet the same part of the turn.
+    """
+    turn = tile.spread(jnp.where(is_wide, jnp.int32(_WIDE_TURN), jnp.int32(_NARROW_TURN)))
+    uniform = (counter * turn) >> (32 - MANTISSA + 5)
+    up = tile.spread(jnp.where(is_wide, jnp.int32(_DOWN_SLOPE), jnp.int32(_NARROW_UP_SLOPE)))
+    return (uniform * jnp.where(uniform < 0, up, jnp.int32(_DOWN_SLOPE))) & ((1 << MANTISSA) - 1)
+
+
+def _window(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The bits that code 0 would stand for, and the log2 of the octaves between two codes."""
+    is_wide = scale < _LOWEST_NARROW_SCALE
+    top = jnp.where(is_wide, (scale + 128) * 16 + 27, scale + _SCALE_BIAS)
+    width = jnp.where(is_wide, jnp.int32(2), jnp.int32(0))
+    return (top - (_TOP << width)) << MANTISSA, width
+
+
+@dataclasses.dataclass(frozen=True)
+class OctaveCodes:
+    """The lower half. Each block takes one octave for a code, or four if that cannot span it.
+
+    The grids do not move with the block's scale, or all values would be rounded afresh each step.
+    `noise` is a counter that grows by one in each step. `bound` is `mu`: where that is zero the
+    weight rests, so its `nu` need not be spanned.
+    """
+
+    dtype = jnp.dtype("int8")
+    scale_dtype = jnp.dtype("int8")
+
+    def decode(
+        self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
+    ) -> jax.Array:
+        assert scale is not None
+        code = stored.astype(jnp.int32) & 15
+        origin, width = _window(scale.astype(jnp.int32))
+        bits = tile.spread(origin) + code * tile.spread(1 << (MANTISSA + width))
+        bits = jnp.where(code == 0, jnp.int32(0), bits)
+        return from_bits(jnp.where(code > _TOP, jnp.int32(INFINITY), bits))
+
+    def _scale(self, bits: jax.Array, tile: Tile, mu: jax.Array) -> jax.Array:
+        top = jnp.clip(((largest_finite(bits, tile) - 1) >> MANTISSA) + 1, _TOP, 254)
+        smallest = smallest_positive(jnp.where(mu == 0, jnp.int32(0), bits), tile)
+        is_wide = (smallest >> MANTISSA <= top - _TOP) & (top <= _HIGHEST_WIDE_TOP)
+        return jnp.where(is_wide, jnp.maximum((top + 4) >> 4, 3) - 129, top - _SCALE_BIAS)
+
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
+        assert bound is not None
+        bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
+        scale = self._scale(bits, tile, bound)
+        origin, width = _window(scale)
+        nudge = dither(None, MANTISSA) if noise is None else _even_dither(noise, width > 0, tile)
+        origin, width = tile.spread(origin), tile.spread(width)
+        code = (((bits - origin) >> width) + nudge) >> MANTISSA
+        code = jnp.minimum(jnp.clip(code, 1, _TOP + 1), bits)
+        value = origin + ((code << MANTISSA) << width)
+        value = jnp.where((code == 0) | (code > _TOP), bits, value)
+        return Encoded(code, scale.astype(self.scale_dtype), from_bits(value))
+
+
+def _spacing(scale: jax.Array) -> jax.Array:
+    """The bits of nearly 2 ** (scale / 4).
+
+    Each is over 7/6 of the one before, so values that were rounded to nearest keep their scale.
+    """
+    quarters = scale & 3
+    return ONE + ((scale - quarters) << _QUARTER) + ((quarters * (quarters + 12)) << (MANTISSA - 6))
+
+
+def _scale_for(largest: jax.Array) -> jax.Array:
+    """The finest scale whose codes reach this far."""
+    wanted = to_bits(largest * (1 / _MOST_STEPS)) - ONE
+    near = jnp.clip((wanted + dither(None, _QUARTER)) >> _QUARTER, -128, 126)
+    return jnp.where(from_bits(_spacing(near)) * _MOST_STEPS < largest, near + 1, near)
+
+
+@dataclasses.dataclass(frozen=True)
+class StepCodes:
+    """The upper half, from -7 to 7. Where the value is not finite, its bound shows that."""
+
+    dtype = jnp.dtype("int8")
+    scale_dtype = jnp.dtype("int8")
+
+    def decode(
+        self, stored: jax.Array, scale: MaybeArray, tile: Tile, bound: MaybeArray
+    ) -> jax.Array:
+        assert scale is not None
+        spacing = near_root(bound) + tile.spread(_spacing(scale.astype(jnp.int32)) - ONE)
+        return (stored.astype(jnp.int32) >> 4).astype(jnp.float32) * from_bits(spacing)
+
+    def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
+        ratio = x * from_bits(2 * ONE - near_root(bound))
+        scale = _scale_for(from_bits(largest_finite(to_bits(ratio) & MAGNITUDE, tile)))
+        steps = ratio * from_bits(tile.spread(to_bits(1 / from_bits(_spacing(scale)))))
+        rounded = to_bits(steps + _SHIFT) + dither(noise, 16)
+        return Encoded(((rounded << 12) >> 24) & -16, scale.astype(self.scale_dtype))

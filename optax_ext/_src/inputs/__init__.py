@@ -1,0 +1,1 @@
+"""The user's trees, boxes and arguments, and their checks."""

@@ -1,0 +1,1 @@
+"""The optimizers: the hand-written rules, `fuse` and `muon`."""

@@ -1,0 +1,224 @@
+"""One update of a fused transformation: trace it, guard it, cut off the tails, and run them."""
+
+import collections
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optax_ext._src.chains.driver import Driver, trained_plans
+from optax_ext._src.chains.transformation import Driven
+from optax_ext._src.chains.visible import warn_of_frozen, wide
+from optax_ext._src.engine.guards import Verdict, guard
+from optax_ext._src.engine.plan import Leaves, Plan, needs_params, plan_leaves
+from optax_ext._src.engine.scalars import StepScalars, next_count, step_key
+from optax_ext._src.formats.floats import is_half, widened
+from optax_ext._src.formats.storage import Formats
+from optax_ext._src.formats.weight import MASTER, read_exact
+from optax_ext._src.inputs.row_grad import RowGrad, merged
+from optax_ext._src.inputs.trees import Mismatch, Name, PyTree, Tree
+from optax_ext._src.optimizers.fuse import leaves as fused_leaves
+from optax_ext._src.optimizers.fuse.cancellation import check_can_be_narrow
+from optax_ext._src.optimizers.fuse.leaves import FusedLeaf
+from optax_ext._src.optimizers.fuse.state import (
+    State,
+    Stored,
+    stored_as,
+    stored_entries,
+    with_entries,
+)
+from optax_ext._src.optimizers.fuse.update_graph import Entry, Trace
+from optax_ext._src.optimizers.settings import Extra, Settings, handed_on
+from optax_ext._src.state.fields import by_leaf, refilled
+from optax_ext._src.state.fit import check_leaf
+from pallas_kernels.places import split_like
+from pallas_kernels.task import Arrays
+from pallas_kernels.tracing.graph import Node
+
+_prepared = jax.jit(StepScalars.prepared)
+
+
+def _with_dense_gradients(leaves: Leaves) -> Leaves:
+    def dense(plan: Plan) -> Plan:
+        grad = plan.grad
+        if isinstance(grad, RowGrad):
+            ids, values = merged(grad, plan.shape[0], 0)
+            grad = jnp.zeros(plan.shape, values.dtype).at[ids].set(values, mode="drop")
+        return dataclasses.replace(plan, grad=split_like(grad, leaves.homes[plan.position]))
+
+    return dataclasses.replace(leaves, plans={i: dense(plan) for i, plan in leaves.plans.items()})
+
+
+class FusedCall:
+    """`owner` is the transformation that `fuse` returned."""
+
+    def __init__(
+        self, owner: Any, grads: PyTree, state: State, params: PyTree, extra: Extra
+    ) -> None:
+        self.owner = owner
+        self.settings: Settings = owner.settings
+        self.state = state
+        self.extra = extra
+        try:
+            leaves = _with_dense_gradients(plan_leaves(grads, params, template=grads, state=state))
+        except Mismatch as mismatch:
+            if not self._trace_with_other_gradients(grads, params):
+                raise mismatch from None
+        else:
+            self._trace(weights=leaves, gradients=leaves)
+
+    def _trace_with_other_gradients(self, grads: PyTree, params: PyTree) -> bool:
+        """Whether `tx` makes proper updates of gradients that are unlike the parameters."""
+        weights = plan_leaves(None, params, state=self.state)
+        try:
+            self._trace(weights=weights, gradients=plan_leaves(grads, None, template=grads))
+        except (TypeError, ValueError, AttributeError):
+            return False
+        shapes = {i: node.aval.shape for i, node in self.trace.updates.items()}
+        return shapes == {i: plan.shape for i, plan in weights.plans.items()}
+
+    def _trace(self, *, weights: Leaves, gradients: Leaves) -> None:
+        self.masters = by_leaf(weights.tree, {MASTER: self.state.master})
+        if not weights.has_params:
+            self._check_none_is_half(weights)
+        self.formats = {i: self._formats(weights, plan) for i, plan in weights.plans.items()}
+        exact = {i: self._exact(weights, i) for i in weights.plans if weights.has_params}
+        grads = {
+            i: jnp.asarray(plan.grad, widened(plan.dtype))
+            for i, plan in gradients.plans.items()
+            if plan.grad is not None
+        }
+        tree = weights.tree
+        narrowing = self.owner.narrowing(tree, tree.build(tree.leaves), self.state)
+        inner = narrowing.restored(self.state) if narrowing else self.state.inner_state
+        self.trace = Trace(
+            self.owner.tx,
+            weights=weights,
+            gradients=gradients,
+            grads=grads,
+            params=exact,
+            state=inner,
+            extra=handed_on(self.extra),
+        )
+
+    def _check_none_is_half(self, weights: Leaves) -> None:
+        for position, plan in weights.plans.items():
+            if self.masters[position] or (is_half(plan.dtype) and not self.owner.keeps_masters):
+                raise needs_params(f"The 16-bit weight {plan.path}")
+
+    def _formats(self, weights: Leaves, plan: Plan) -> Formats:
+        path = plan.path
+        dtype = plan.dtype if weights.has_params else widened(plan.dtype)
+        formats = self.settings.storage.weight_formats(dtype, path)
+        check_leaf(formats, plan.shape, self.masters[plan.position], path)
+        return formats
+
+    def _exact(self, weights: Leaves, position: int) -> jax.Array:
+        home = weights.homes[position]
+        param = split_like(jnp.asarray(weights.param(position)), home)
+        if not is_half(param.dtype):
+            return wide(param)
+        master = split_like(self.masters[position].get(MASTER), home)
+        return read_exact(self.formats[position].weight, param, master)
+
+    def _guard(self, driver: Driver) -> Verdict:
+        """Runs the guards, and hands the graph the gradients as they leave them."""
+        trace = self.trace
+        plans = driver.plans
+        if trace.gradients is not trace.weights:
+            plans = trained_plans(trace.gradients, trace.usage, normed=True)
+        verdict = guard(driver.guards, plans, self.formats.values(), driver.request)
+        for node in trace.grads.values():
+            node.value = _prepared(verdict.step, node.value)
+        return verdict
+
+    def _cut(
+        self, plans: Sequence[Plan], entries: Mapping[Name, Entry], *, may_skip: bool
+    ) -> list[FusedLeaf]:
+        """Cuts out each leaf's tail, and has XLA compute all that lies in none."""
+        trace = self.trace
+        owned = collections.defaultdict[int, list[Entry]](list)
+        untailed = list(trace.rates)
+        positions = {plan.position for plan in plans}
+        for name, node in Tree.of(trace.new_state).by_name.items():
+            entry = entries.get(name)
+            if entry and entry.owner is not None and entry.owner in positions:
+                owned[entry.owner].append(entry)
+            elif node is not None:
+                untailed.append(node)
+        leaves = [
+            FusedLeaf(
+                plan=plan,
+                trace=trace,
+                formats=self.formats[plan.position],
+                master=self.masters[plan.position],
+                entries=owned[plan.position],
+            )
+            for plan in plans
+        ]
+
+        def wanted() -> list[Node]:
+            return [*untailed, *(node for leaf in leaves for node in leaf.needs)]
+
+        if not may_skip:  # A skip keeps the old state, so the new one cannot take its place early.
+            steps = trace.graph.steps_for(wanted(), with_effects=True)
+            computed = {node for step in steps for node in step.outputs}
+            leaves = [leaf.without(computed) for leaf in leaves]
+        trace.graph.compute(wanted(), with_effects=True)
+        return leaves
+
+    def _with_inner_state(
+        self, entries: Mapping[Name, Entry], written: Mapping[Node, Stored], step: StepScalars
+    ) -> State:
+        def stored(entry: Entry) -> Stored:
+            if entry.old in written or entry.new is entry.old:
+                return written.get(entry.old, entry.stored)
+            new = Stored(jnp.asarray(entry.new.value))
+            if entry.is_narrowed:
+                new = stored_as(entry.stored.array.dtype, new.array)
+            return step.unless_skipped(new, entry.stored)
+
+        inner = jax.tree.map(lambda node: node.value, self.trace.new_state)
+        return with_entries(self.state, inner, {name: stored(x) for name, x in entries.items()})
+
+    def run(self) -> Driven:
+        state, trace = self.state, self.trace
+        tree = trace.weights.tree
+        guards = self.settings.guards.for_call(self.extra)
+        request = self.settings.request
+        driver = Driver(
+            self.owner,
+            trace.weights,
+            state,
+            guards=guards,
+            request=request,
+            usage=trace.usage,
+            seed=self.settings.seed,
+        )
+        plans = [plan for plan in driver.plans if plan.position in trace.updates]
+        warn_of_frozen("fuse", tree, trace.usage, self.masters)
+
+        count = next_count(state.steps, seeds_noise=True)
+        entries = trace.entries(stored_entries(state))
+        check_can_be_narrow(trace, entries)
+        verdict = self._guard(driver)
+        step = verdict.step._replace(noise_key=step_key(self.settings.seed, count))
+        leaves = self._cut(plans, entries, may_skip=step.enabled is not None)
+        results = fused_leaves.run(leaves, driver, step, set(trace.params.values()))
+
+        written = {
+            entry.old: entry.stored.replaced_from(results[leaf.plan.position], name)
+            for leaf in leaves
+            for name, entry in leaf.slots.items()
+        }
+        masters: list[Arrays] = [results.get(i, old) for i, old in enumerate(self.masters)]
+        new = self._with_inner_state(entries, written, step)._replace(
+            master=refilled(state.master, tree, (x.get(MASTER) for x in masters)),
+            steps=step.unless_skipped(count, state.steps),
+            skipped=verdict.counted(state.skipped),
+        )
+        rates = tuple(node.value for node in trace.rates)
+        updates = driver.updates(results, norm=verdict.norm, rates=rates)
+        return Driven(updates, new, verdict.overflowed)

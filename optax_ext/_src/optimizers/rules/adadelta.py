@@ -1,0 +1,38 @@
+"""Adadelta, on which PyTorch, Paddle, MindSpore and Optax agree."""
+
+import dataclasses
+
+import jax
+
+from optax_ext._src.optimizers.rules.base import (
+    Arithmetic,
+    Rule,
+    Slot,
+    average_square,
+    root,
+    state_type,
+)
+from pallas_kernels.task import Arrays, Scalars
+
+AdadeltaState = state_type("AdadeltaState", ("e_g", "e_x"), module=__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class Adadelta(Rule):
+    state_type = AdadeltaState
+    decay_rates = ("rho",)
+    terms = ("eps",)
+
+    @property
+    def slots(self) -> tuple[Slot, ...]:
+        return tuple(Slot(name, signed=False, added_to="eps") for name in ("e_g", "e_x"))
+
+    def direction(
+        self, grad: jax.Array, slots: Arrays, scalars: Scalars, ops: Arithmetic
+    ) -> tuple[jax.Array, Arrays]:
+        e_g = average_square(slots["e_g"], grad, scalars, "rho", ops)
+        direction = ops.divide(
+            grad * root(slots["e_x"] + scalars["eps"]), root(e_g + scalars["eps"])
+        )
+        e_x = average_square(slots["e_x"], direction, scalars, "rho", ops)
+        return direction, {"e_g": e_g, "e_x": e_x}

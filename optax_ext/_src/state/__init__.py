@@ -1,0 +1,1 @@
+"""Making a state, finding its parts, and checking that it fits."""

@@ -1,0 +1,1 @@
+"""Whole steps of any transformation, and what can be learnt about them."""

@@ -1,0 +1,1 @@
+"""`accumulate`: its `sums` of gradients, and the `window` that counts them."""

@@ -1,0 +1,114 @@
+"""`dynamic_loss_scale`: keeps float16 gradients within their range."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.typing import ArrayLike
+
+from optax_ext._src.chains.guarded import Guarded, is_empty
+from optax_ext._src.chains.transformation import Driven, Wrapper, owner_of
+from optax_ext._src.engine.scalars import next_count
+from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.trees import PyTree
+from optax_ext._src.optimizers.settings import DROPS_OVERFLOW, Extra
+from optax_ext._src.state.fit import check_type
+from optax_ext._src.state.fresh import zero
+from optax_ext._src.wrappers.accumulate.window import with_windows_given_up
+
+_LARGEST = 2.0**126  # Both it and its reciprocal are normal numbers.
+
+
+class LossScaleState(NamedTuple):
+    inner_state: PyTree
+    loss_scale: jax.Array
+    """What to multiply the next loss by."""
+    finite_calls: jax.Array
+    """How many calls in a row have had finite gradients, since the scale last changed."""
+    overflows: jax.Array
+    """How many calls were skipped."""
+
+
+jax.export.register_namedtuple_serialization(
+    LossScaleState, serialized_name="optax_ext.LossScaleState"
+)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class _LossScaler(Wrapper):
+    initial_scale: Number
+    growth_interval: Number
+
+    needs_jit = True
+    follows_guards = False
+    drops_overflows = False
+
+    def fresh_state(self, params: PyTree) -> LossScaleState:
+        return LossScaleState(
+            inner_state=self.tx.init(params),
+            loss_scale=jnp.array(self.initial_scale, jnp.float32),
+            finite_calls=zero(),
+            overflows=zero(),
+        )
+
+    def drive(self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra) -> Driven:
+        check_type(state, LossScaleState)
+        if extra.get("grad_scale") is not None:
+            raise ValueError("dynamic_loss_scale unscales by its own scale. Drop grad_scale=.")
+        # One of ours unscales and skips within its kernel, and reads the gradients once for both.
+        owner = owner_of(self.tx)
+        owner = owner if owner and owner.drops_overflows else Guarded(tx=self.tx)
+        own = {"grad_scale": state.loss_scale, DROPS_OVERFLOW: True}
+        inner = owner.drive(grads, state.inner_state, params, {**extra, **own})
+        assert inner.overflowed is not None
+        new = self._adjusted(state, inner.overflowed, is_empty(state, extra))
+        inner_state = with_windows_given_up(inner.state, extra, is_dropped=inner.overflowed)
+        return Driven(inner.updates, new._replace(inner_state=inner_state))
+
+    def _adjusted(
+        self, state: LossScaleState, overflowed: jax.Array, is_empty: jax.Array
+    ) -> LossScaleState:
+        finite_calls = jnp.where(overflowed, 0, state.finite_calls + ~is_empty)
+        grows = finite_calls >= self.growth_interval
+        factor = jnp.where(overflowed, 0.5, jnp.where(grows, 2, 1)).astype(jnp.float32)
+        return state._replace(
+            loss_scale=jnp.clip(state.loss_scale * factor, 1 / _LARGEST, _LARGEST),
+            finite_calls=jnp.where(grows, 0, finite_calls),
+            overflows=jnp.where(overflowed, next_count(state.overflows), state.overflows),
+        )
+
+
+def dynamic_loss_scale(
+    tx: optax.GradientTransformation,
+    initial_scale: ArrayLike = 2.0**16,
+    growth_interval: ArrayLike = 2000,
+) -> optax.GradientTransformationExtraArgs:
+    """Loss scaling for float16, as in PyTorch's `GradScaler`. Put it outermost.
+
+    Multiply the loss by `state.loss_scale`. This unscales the gradients. If any is not finite, it
+    leaves the weights and all of the state of `tx` as they were, and halves the scale.
+
+    Args:
+        tx: Any Optax transformation.
+        initial_scale: The first scale. The scale never reaches 0 or infinity.
+        growth_interval: The scale doubles after this many calls in a row with finite gradients.
+            Under `accumulate` each micro-batch is a call, whereas PyTorch counts optimizer steps.
+
+    Examples:
+        >>> import jax.numpy as jnp, optax, optax_ext
+        >>> tx, params = optax_ext.dynamic_loss_scale(optax.sgd(1.0), 8.0), jnp.zeros(1)
+        >>> state = tx.init(params)
+        >>> for grad in (jnp.inf, 2.0):
+        ...     params, state = optax_ext.step(tx, jnp.full(1, grad), state, params)
+        >>> print(params, state.loss_scale)
+        [-0.5] 4.0
+    """
+    scaler = _LossScaler(
+        tx=checks.transformation(tx),
+        initial_scale=checks.within("initial_scale", initial_scale, 1 / _LARGEST, _LARGEST),
+        growth_interval=checks.count("growth_interval", growth_interval),
+    )
+    return scaler.for_optax()

@@ -1,1 +1,0 @@
-"""Reaches this library's transformations inside any Optax chain."""

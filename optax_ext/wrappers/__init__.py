@@ -1,1 +1,0 @@
-"""Transformations that wrap another one. Private: use the names that `optax_ext` exports."""

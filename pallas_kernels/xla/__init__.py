@@ -1,0 +1,1 @@
+"""Plain array operations, which run wherever no kernel does."""

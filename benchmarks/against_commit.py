@@ -45,7 +45,10 @@ def import_commit(commit: str, folder: Path) -> Any:
 
 def keep_to_avx2() -> None:
     for package in ("pallas_kernels", RENAMED["pallas_kernels"]):
-        machine = importlib.import_module(f"{package}.backends.cpu.machine")
+        folder = Path(importlib.import_module(package).__path__[0])
+        (path,) = folder.glob("**/cpu/machine.py")  # Another commit may keep it elsewhere.
+        parts = path.with_suffix("").relative_to(folder).parts
+        machine = importlib.import_module(".".join([package, *parts]))
         machine.host = functools.partial(machine.Processor, *cpu_code.ZEN3)
 
 

@@ -1,5 +1,6 @@
 """Fused Adam, AdamW, AMSGrad, Adadelta and Muon as Optax gradient transformations."""
 
+from optax_ext import interop, states
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.optimizers.factories import (
     adadelta,
@@ -14,12 +15,14 @@ from optax_ext._src.steps.explain import explain
 from optax_ext._src.steps.masters import get_masters, set_masters
 from optax_ext._src.steps.step import step, step_with_metrics
 from optax_ext._src.steps.value_and_step.api import value_and_step
+from optax_ext._src.version import __version__
 from optax_ext._src.wrappers.accumulate.api import accumulate
 from optax_ext._src.wrappers.loss_scale import dynamic_loss_scale
 from optax_ext._src.wrappers.with_shardings import with_shardings
 
 __all__ = [
     "RowGrad",
+    "__version__",
     "accumulate",
     "adadelta",
     "adam",
@@ -28,10 +31,12 @@ __all__ = [
     "explain",
     "fuse",
     "get_masters",
+    "interop",
     "muon",
     "scale_by_adadelta",
     "scale_by_adam",
     "set_masters",
+    "states",
     "step",
     "step_with_metrics",
     "value_and_step",

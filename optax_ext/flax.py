@@ -7,11 +7,11 @@ import jax
 from flax import nnx
 from flax.training import train_state
 
-from optax_ext._src.chains.measures import Metrics
 from optax_ext._src.inputs.boxes import is_variable
+from optax_ext._src.inputs.extra import STEP_ARGUMENTS, WINDOW_ARGUMENTS
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
-from optax_ext._src.optimizers.settings import STEP_ARGUMENTS, WINDOW_ARGUMENTS
-from optax_ext._src.steps.masters import read_masters
+from optax_ext._src.state.masters import read_masters
+from optax_ext._src.steps.metrics import Metrics
 from optax_ext._src.steps.step import step, step_with_metrics
 from pallas_kernels.places import in_device_memory
 

@@ -15,13 +15,13 @@ UNTRIED_COMPILERS = {"tpu"}
 class Backend(Protocol):
     """The first three functions give a reason to leave the work to XLA, or None."""
 
-    def obstacle(self, target: Target) -> str | None:
+    def why_not_on_target(self, target: Target) -> str | None:
         """Why this backend cannot run on the target at all."""
 
-    def objection(self, task: Task, scalars: Scalars, target: Target) -> str | None:
+    def why_not_for_task(self, task: Task, scalars: Scalars, target: Target) -> str | None:
         """Why it cannot take this task."""
 
-    def drawback(self, task: Task, target: Target) -> str | None:
+    def why_xla_is_faster(self, task: Task, target: Target) -> str | None:
         """Why XLA would be faster on this task. A forced backend takes it all the same."""
 
     def run(self, tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 _in_kernel = contextvars.ContextVar("in_kernel", default=False)
 
@@ -41,3 +42,9 @@ def with_slope(slope: Callable[[jax.Array], Any]) -> Callable[[Function], Functi
         return call
 
     return decorate
+
+
+@with_slope(lambda y: jnp.where(y > 0, 0.5 / jnp.where(y > 0, y, 1), 0))
+def root(x: jax.Array) -> jax.Array:
+    """The square root, with a slope of zero at zero, so that a step can be differentiated."""
+    return jnp.sqrt(x)

@@ -64,11 +64,11 @@ def _is_stacked(task: Task) -> bool:
 
 def _against_forced(name: str, task: Task, scalars: Scalars, target: Target) -> str | None:
     kernel = backends.load(name)
-    if reason := kernel.obstacle(target):
+    if reason := kernel.why_not_on_target(target):
         raise ValueError(f'backend="{name}" cannot run: {reason}. Or use backend="auto".')
     if reason := _beyond_any_kernel(task, scalars, target):
         return reason
-    if reason := kernel.objection(*layers.as_a_kernel_gets_it(task, scalars), target):
+    if reason := kernel.why_not_for_task(*layers.as_a_kernel_gets_it(task, scalars), target):
         return reason
     trust.prove(name, target, forced=True, stacked=_is_stacked(task))
     return None
@@ -81,14 +81,14 @@ def _against_auto(name: str, task: Task, scalars: Scalars, target: Target) -> st
         return reason
     kernel = backends.load(name)
     reason = (
-        kernel.obstacle(target)
+        kernel.why_not_on_target(target)
         or _beyond_any_kernel(task, scalars, target)
-        or kernel.drawback(task, target)
+        or kernel.why_xla_is_faster(task, target)
     )
     if reason:
         return reason
     task, scalars = layers.as_a_kernel_gets_it(task, scalars)
-    if reason := kernel.objection(task, scalars, target):
+    if reason := kernel.why_not_for_task(task, scalars, target):
         return reason
     trust.prove(name, target, forced=False, stacked=_is_stacked(task))
     if name in backends.UNTRIED_COMPILERS and not trust.failure(name):
@@ -101,7 +101,7 @@ def _beyond_any_kernel(task: Task, scalars: Scalars, target: Target) -> str | No
         return "a kernel would gather it: use optax_ext.with_shardings, or an explicit mesh"
     if not all(isinstance(side, int) for side in task.shape):
         return "its shape is symbolic"
-    return layers.objection(task, scalars) if task.size else "it is empty"
+    return layers.why_not_for_task(task, scalars) if task.size else "it is empty"
 
 
 def _positions_by_backend(

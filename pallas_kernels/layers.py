@@ -15,7 +15,7 @@ _MOST_SMALL_LAYERS = 256
 _FEWEST_FOR_A_CALL = 2**16
 
 
-def objection(task: Task, scalars: Scalars) -> str | None:
+def why_not_for_task(task: Task, scalars: Scalars) -> str | None:
     if not task.broadcasts:
         return None
     name = min(task.broadcasts)

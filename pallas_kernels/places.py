@@ -1,6 +1,8 @@
 """Keeps arrays where the caller put them: on their devices, in their memory, and split alike."""
 
 import collections
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -27,6 +29,16 @@ def any_on_host(tree: PyTree) -> bool:
     return any(map(is_on_host, jax.tree.leaves(tree)))
 
 
+def mapped(function: Callable[[Leaf], Leaf], tree: PyTree) -> PyTree:
+    """`jax.tree.map`, which returns the very same tree if no leaf changes."""
+    leaves, structure = jax.tree.flatten(tree)
+    results = list(map(function, leaves))
+    return (
+        tree if all(map(operator.is_, results, leaves)) else jax.tree.unflatten(structure, results)
+    )
+
+
+@jax.named_scope("optax_ext_fetch")
 def _to_device(x: jax.Array) -> jax.Array:
     return jax.device_put(x, jax.memory.Space.Device)
 
@@ -39,11 +51,11 @@ def fetched(x: Leaf) -> Leaf:
 
 
 def in_device_memory(tree: PyTree) -> PyTree:
-    return jax.tree.map(fetched, tree) if any_on_host(tree) else tree
+    return mapped(fetched, tree)
 
 
-def unfetched(x: Leaf) -> Leaf:
-    """The array in host memory that this trace has fetched `x` from, or else `x` itself."""
+def before_fetch(x: Leaf) -> Leaf:
+    """The array in host memory that a caller has fetched `x` from, or else `x` itself."""
     operation = producer(x) if isinstance(x, jax.core.Tracer) else None
     if operation and operation.name == "device_put":
         source = operation.input(operation.position)
@@ -61,10 +73,10 @@ def on_host_like(sharding: jax.sharding.Sharding) -> jax.sharding.Sharding:
 
 def in_memory_of(x: Leaf, like: Leaf) -> Leaf:
     if not isinstance(x, jax.Array) or not is_on_host(like):
-        return x
+        return fetched(x)
     if is_concrete(x):
         return jax.device_put(x, on_host_like(x.sharding))
-    home = unfetched(x)
+    home = before_fetch(x)
     return home if is_on_host(home) else jax.device_put(x, jax.memory.Space.Host)
 
 
@@ -89,8 +101,8 @@ def placed_like(x: Leaf, like: Leaf) -> jax.Array:
 
 
 def back_in_memory_of(tree: PyTree, like: PyTree) -> PyTree:
-    """Returns to host memory each leaf whose namesake in `like` lies there."""
-    if not any_on_host(like):
+    """Each leaf in host memory if its namesake in `like` lies there, and else on the device."""
+    if not any_on_host((tree, like)):
         return tree
     homes = dict(jax.tree.leaves_with_path(like))
     return jax.tree.map_with_path(lambda path, x: in_memory_of(x, homes.get(path)), tree)
@@ -105,10 +117,7 @@ def unshared(tree: PyTree, others: PyTree) -> PyTree:
         seen.add(id(x))
         return jnp.copy(x) if is_shared else x
 
-    leaves, structure = jax.tree.flatten(tree)
-    copies = [distinct(x) for x in leaves]
-    is_unchanged = all(a is b for a, b in zip(copies, leaves, strict=True))
-    return tree if is_unchanged else jax.tree.unflatten(structure, copies)
+    return mapped(distinct, tree)
 
 
 def fenced(tree: PyTree) -> PyTree:

@@ -64,7 +64,7 @@ def sample(kernel: Backend, target: Target, *, stacked: bool) -> tuple[list[Task
         tasks.append(task)
     rates = values((len(tasks),), np.float32)
     scalars: Any = {"rate": rates, ENABLED: np.True_, LAYER: np.int32(1)}
-    return [x for x in tasks if not kernel.objection(x, scalars, target)], scalars
+    return [x for x in tasks if not kernel.why_not_for_task(x, scalars, target)], scalars
 
 
 def _to_sum(tasks: list[Task]) -> list[Task]:

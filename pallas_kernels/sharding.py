@@ -148,3 +148,10 @@ def on_shards(
             )
             return automatic(*args)
     return function(*args)
+
+
+_MOST_LAYERS = 256
+
+
+def is_stack(shape: tuple[int, ...], placement: Placement) -> bool:
+    return len(shape) > 2 and 1 < shape[0] <= _MOST_LAYERS and not any(placement.spec[:1])

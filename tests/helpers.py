@@ -131,9 +131,6 @@ def types(tree):
 
 
 OPTAX_VERSION = tuple(map(int, optax.__version__.split(".")[:3]))
-HOST_RESULTS = pytest.mark.skipif(
-    jax.__version_info__ < (0, 10, 2), reason="this JAX returns a program's results on the device"
-)
 
 
 def on_host(tree):

@@ -9,13 +9,12 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._src.chains.parts import find, is_own, is_scaler, is_weighted, is_window
 from optax_ext._src.inputs.boxes import is_box, unwrapped
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, float_leaves
-from optax_ext._src.optimizers.fuse.api import FuseState
-from optax_ext._src.optimizers.muon.momentum import MomentumState
+from optax_ext._src.state.search import MasterKeeper, WindowState, find
 from optax_ext.interop._history import Run, check_shape
 from optax_ext.interop._reshaping import fields_to_seed, grown
+from optax_ext.states import FuseState, LossScaleState, MomentumState, WeightedAccumulateState
 from pallas_kernels.places import placed_like
 
 _BUILD_ALIKE = "Build both chains alike."
@@ -92,11 +91,12 @@ def map_entries(
     """Calls `function(label, entry)` on each optimizer, schedule and other array of a state."""
 
     def is_whole(node: PyTree) -> bool:
-        return any(kind(node) for kind in (is_own, is_window, is_scaler, is_optax, is_clock))
+        is_ours = isinstance(node, MasterKeeper | WindowState | LossScaleState)
+        return is_ours or is_optax(node) or is_clock(node)
 
     def visit(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
         label = start.below(path, () if is_whole(node) else per_leaf)
-        if is_window(node) or is_scaler(node) or isinstance(node, FuseState):
+        if isinstance(node, WindowState | LossScaleState | FuseState):
             fields = {"inner_state": map_entries(function, node.inner_state, per_leaf, label)}
             for name in set(node._fields) - {"inner_state", "master", "tags"}:
                 inside = label._replace(field=(*label.field, f".{name}"), is_of_wrapper=True)
@@ -126,7 +126,7 @@ def warn_of_lost(names: Collection[object]) -> None:
 
 def _is_optional(label: Label, node: PyTree) -> bool:
     is_injected = any(name.startswith(".hyperparams") for name in label.field)
-    return is_own(node) or bool(label.kind) or label.is_of_wrapper or is_injected
+    return isinstance(node, MasterKeeper) or bool(label.kind) or label.is_of_wrapper or is_injected
 
 
 def _regroup(offered: Entries, wanted: Entries) -> None:
@@ -140,8 +140,10 @@ def _regroup(offered: Entries, wanted: Entries) -> None:
 
 
 def _check_same_weighting(source: PyTree, target: PyTree) -> None:
-    for old, new in zip(find(is_window, source), find(is_window, target), strict=False):
-        if is_weighted(old) != is_weighted(new) and unwrapped(old.micro_step):
+    for old, new in zip(find(WindowState, source), find(WindowState, target), strict=False):
+        if isinstance(old, WeightedAccumulateState) != isinstance(
+            new, WeightedAccumulateState
+        ) and unwrapped(old.micro_step):
             raise ValueError(
                 "The old state holds an unfinished window, whose sum would change its meaning. "
                 "Finish the window before you change weighted=."
@@ -161,7 +163,7 @@ def carry_over(
     common = set() if same_leaves else per_leaf & {label.field for label in offered}
     seeded = fields_to_seed(source)
     # fuse keeps the moments of 16-bit weights wider than plain Optax does.
-    casts = bool(find(lambda node: isinstance(node, FuseState), (source, target)))
+    casts = bool(find(FuseState, (source, target)))
 
     def copied(label: Label, path: jax.tree_util.KeyPath, x: Leaf, like: Leaf) -> jax.Array:
         where = f"{label}{jax.tree_util.keystr(path)}"
@@ -172,7 +174,7 @@ def carry_over(
         return placed_like(jnp.array(x, dtype), like)
 
     def take(label: Label, node: PyTree) -> PyTree:
-        if offered[label] and not is_own(node):
+        if offered[label] and not isinstance(node, MasterKeeper):
             old = jax.tree.leaves_with_path(offered[label].pop(0))
             new, structure = jax.tree.flatten(node)
             copies = [copied(label, *entry, like) for entry, like in zip(old, new, strict=True)]

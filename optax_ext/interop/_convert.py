@@ -8,7 +8,7 @@ import optax
 
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, float_leaves
 from optax_ext._src.optimizers.fuse.state import with_codes_like, without_codes
-from optax_ext._src.steps.masters import read_masters, stored_masters, with_masters
+from optax_ext._src.state.masters import read_masters, stored_masters, with_masters
 from optax_ext.interop._chains import carry_over, entries, is_optax, warn_of_lost
 from optax_ext.interop._history import History, Run, check_same_entries
 from optax_ext.interop._optax import check_not_adamax, read_optax, write_optax

@@ -5,13 +5,12 @@ import jax.numpy as jnp
 import optax
 
 from optax_ext._src.chains.listener import Part
-from optax_ext._src.chains.parts import find, initialise, is_rule_state, replace
+from optax_ext._src.chains.parts import initialise
 from optax_ext._src.engine import recode
 from optax_ext._src.formats.storage import Storage
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.boxes import unwrapped
 from optax_ext._src.inputs.trees import Name, PyTree, Tree, float_leaves
-from optax_ext._src.optimizers.rules.base import State
 from optax_ext._src.optimizers.rules.optimizer import Optimizer
 from optax_ext._src.optimizers.rules.state import (
     Clock,
@@ -22,8 +21,10 @@ from optax_ext._src.optimizers.rules.state import (
     unpack,
 )
 from optax_ext._src.state.fit import check_leaf
+from optax_ext._src.state.search import State, find, replace
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
 from optax_ext.interop._reshaping import has_grown
+from optax_ext.states import RuleState
 from pallas_kernels.places import in_device_memory, placed_like
 
 
@@ -33,7 +34,7 @@ class Fresh:
     def __init__(
         self, tx: optax.GradientTransformation, params: PyTree, *, needs_own: bool = True
     ) -> None:
-        self.state, parts = initialise(is_rule_state, tx.init, params)
+        self.state, parts = initialise(RuleState, tx.init, params)
         if not all(parts) or (needs_own and not parts):
             raise ValueError(
                 "tx must be, or wrap, an optax_ext optimizer whose init is not jitted, and whose "
@@ -54,15 +55,15 @@ class Fresh:
     def filled(self, run: Run) -> PyTree:
         """The state whose own parts continue `run`."""
         states = (_write(part.owner, part, run) for part in self.parts)
-        return replace(is_rule_state, lambda _: next(states), self.state)
+        return replace(RuleState, lambda _: next(states), self.state)
 
 
-def _storages(part: Part) -> dict[Name, Storage]:
+def _storages(part: Part[Optimizer]) -> dict[Name, Storage]:
     tree = Tree.of(part.params)
     return dict(zip(tree.names, part.owner.settings.storages(tree, part.params), strict=True))
 
 
-def _write(optimizer: Optimizer, part: Part, run: Run) -> State:
+def _write(optimizer: Optimizer, part: Part[Optimizer], run: Run) -> State:
     options, rule, tree = optimizer.options, optimizer.options.rule, Tree.of(part.params)
     new, mine = unpack(options, tree, part.state), {k: run[k] for k in tree.names if k in run}
     storages = _storages(part)
@@ -103,9 +104,9 @@ def read(
     state: PyTree, tx: optax.GradientTransformation, params: PyTree, *, needs_own: bool = True
 ) -> Run:
     """The run that our parts of `state`, a state of `tx`, hold."""
-    parts: list[Part] = []
+    parts: list[Part[Optimizer]] = []
     jax.eval_shape(lambda: parts.extend(Fresh(tx, params, needs_own=needs_own).parts))
-    states, run = find(is_rule_state, in_device_memory(unwrapped(state))), {}
+    states, run = find(RuleState, in_device_memory(unwrapped(state))), {}
     if len(states) != len(parts):
         raise ValueError(
             f"The state holds {len(states)} optax_ext states, but tx has {len(parts)}. "

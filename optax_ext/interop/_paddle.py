@@ -9,7 +9,7 @@ import optax
 
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.trees import Name, PyTree
-from optax_ext._src.steps.masters import with_masters
+from optax_ext._src.state.masters import with_masters
 from optax_ext.interop._chains import carry_over
 from optax_ext.interop._history import History, check_same_entries
 from optax_ext.interop._naming import Names, Naming, StateDict, Transposed, to_numpy

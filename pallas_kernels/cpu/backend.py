@@ -24,7 +24,7 @@ _MOST_TASKS = 32  # XLA's time to compile one call grows with the square of its 
 
 
 @functools.cache
-def _host_obstacle() -> str | None:
+def _why_not_on_host() -> str | None:
     try:
         version = importlib.metadata.version("llvmlite")
     except importlib.metadata.PackageNotFoundError:
@@ -46,12 +46,12 @@ def _host_obstacle() -> str | None:
     return None
 
 
-def obstacle(target: Target) -> str | None:
+def why_not_on_target(target: Target) -> str | None:
     if target.platform != "cpu":
         return f"the step is compiled for {target.platform}"
     if target.device is None:
         return "an exported program cannot hold code that is generated in this process"
-    return _host_obstacle()
+    return _why_not_on_host()
 
 
 def _signature(task: Task, scalars: Scalars, *, adds_up: bool = False) -> Signature:
@@ -60,13 +60,13 @@ def _signature(task: Task, scalars: Scalars, *, adds_up: bool = False) -> Signat
     return Signature.of(task, scalars, machine.host().tuning, adds_up=adds_up)
 
 
-def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
+def why_not_for_task(task: Task, scalars: Scalars, target: Target) -> str | None:
     from pallas_kernels.cpu import instructions
 
     return instructions.lacks(_signature(task, scalars))
 
 
-def drawback(task: Task, target: Target) -> str | None:
+def why_xla_is_faster(task: Task, target: Target) -> str | None:
     wide = [x.dtype.itemsize >= 4 for x in task.elements.values()]
     # XLA decodes narrow storage again in the loop of each result, which no fusion makes up for.
     if not any(wide):

@@ -1,4 +1,4 @@
-"""Writes the steps of a graph as LLVM vector instructions, with the meaning that XLA gives them.
+"""Writes the operations of a graph as LLVM vector instructions, with the meaning that XLA gives.
 
 Every value is a vector: a scalar has one lane. Nothing here can trap or call a library.
 """
@@ -14,7 +14,7 @@ from llvmlite import ir
 
 from pallas_kernels.cpu.builder import BIT, I8, I16, I32, I64, Builder
 from pallas_kernels.cpu.trace import Signature
-from pallas_kernels.tracing.graph import Graph, Node, Step
+from pallas_kernels.tracing.graph import Graph, Node, Operation
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 TYPES = {
@@ -125,7 +125,7 @@ def _is_rounded(node: Node) -> bool:
     """Whether the lower half of a float32's bits has just been cleared."""
     if node.operation != "bitcast_convert_type" or node.inputs[0].operation != "and":
         return False
-    constants = (x for x in node.inputs[0].inputs if not x.step and not x.aval.ndim)
+    constants = (x for x in node.inputs[0].inputs if not x.maker and not x.aval.ndim)
     return any(np.array_equal(x.value, -0x10000) for x in constants)
 
 
@@ -148,15 +148,19 @@ def _convert(source: np.dtype, target: np.dtype, code: Builder, x: ir.Value) -> 
     return code.fptrunc(x, kind) if target.itemsize < source.itemsize else code.fpext(x, kind)
 
 
-def _instruction(step: Step) -> Instruction | None:
-    name, inputs = step.equation.name, [x.aval for x in step.inputs]
-    if len(step.outputs) != 1:
+def _instruction(operation: Operation) -> Instruction | None:
+    name, inputs = operation.equation.name, [x.aval for x in operation.inputs]
+    if len(operation.outputs) != 1:
         return None
-    result = step.outputs[0].aval
+    result = operation.outputs[0].aval
     if not inputs or any(x.dtype.name not in TYPES or x.ndim > 1 for x in (*inputs, result)):
         return None
     source, target = inputs[0].dtype, result.dtype
-    if name == "convert_element_type" and target == jnp.bfloat16 and _is_rounded(step.inputs[0]):
+    if (
+        name == "convert_element_type"
+        and target == jnp.bfloat16
+        and _is_rounded(operation.inputs[0])
+    ):
         return _upper_half
     if name == "convert_element_type":
         is_defined = jnp.issubdtype(target, jnp.floating) or (
@@ -171,18 +175,22 @@ def _instruction(step: Step) -> Instruction | None:
         return lambda code, which, no, yes: code.select(which, yes, no)
     if name in ("broadcast_in_dim", "spread", "block_max"):  # These only move lanes.
         return lambda code, x: x
-    if name == "round" and source.itemsize >= 4 and step.equation.params["rounding_method"] == 1:
+    if (
+        name == "round"
+        and source.itemsize >= 4
+        and operation.equation.params["rounding_method"] == 1
+    ):
         return _intrinsic("roundeven")
     return _ARITHMETIC.get(source.name, {}).get(name)
 
 
 def _lacking(graph: Graph) -> str | None:
     arguments = set(jax.tree.leaves(graph.inputs))
-    for step in graph.steps_for(graph.outputs.values()):
-        if any(x.aval.ndim and not x.step and x not in arguments for x in step.inputs):
+    for operation in graph.operations_for(graph.outputs.values()):
+        if any(x.aval.ndim and not x.maker and x not in arguments for x in operation.inputs):
             return "constant arrays"
-        if _instruction(step) is None:
-            return f"{step.equation.name} to {step.outputs[0].aval.dtype}"
+        if _instruction(operation) is None:
+            return f"{operation.equation.name} to {operation.outputs[0].aval.dtype}"
     return None
 
 
@@ -207,8 +215,8 @@ def widen(code: Builder, x: ir.Value, lanes: int) -> ir.Value:
     return code.pick(x, x, [0] * lanes) if x.type.count == 1 < lanes else x
 
 
-def emit(code: Builder, step: Step, inputs: Sequence[ir.Value]) -> ir.Value:
-    """The step's result, from vectors of one length."""
-    instruction = _instruction(step)
-    assert instruction is not None, "`lacks` lets no such step through"
+def emit(code: Builder, operation: Operation, inputs: Sequence[ir.Value]) -> ir.Value:
+    """The operation's result, from vectors of one length."""
+    instruction = _instruction(operation)
+    assert instruction is not None, "`lacks` lets no such operation through"
     return instruction(code, *inputs)

@@ -8,7 +8,7 @@ import dataclasses
 import enum
 
 from pallas_kernels.cpu.trace import Signature
-from pallas_kernels.tracing.graph import Node, Step
+from pallas_kernels.tracing.graph import Node, Operation
 
 
 class Level(enum.IntEnum):
@@ -21,10 +21,10 @@ class Level(enum.IntEnum):
 
 @dataclasses.dataclass
 class Stage:
-    per_block: list[Step] = dataclasses.field(default_factory=list)
+    per_block: list[Operation] = dataclasses.field(default_factory=list)
     """They run before the loop."""
-    per_element: list[Step] = dataclasses.field(default_factory=list)
-    maxima: list[Step] = dataclasses.field(default_factory=list)
+    per_element: list[Operation] = dataclasses.field(default_factory=list)
+    maxima: list[Operation] = dataclasses.field(default_factory=list)
     """The loop gathers their inputs, and they have results once it has ended."""
 
 
@@ -36,17 +36,17 @@ class Schedule:
         for array in signature.operands:
             self._levels[operands[array.name]] = Level.BLOCK if array.per_block else Level.ELEMENT
         self._numbers: dict[Node, int] = {}
-        steps = graph.steps_for(graph.outputs.values())
-        for step in steps:
-            self._place_early(step)
-        self._postpone(steps)
+        operations = graph.operations_for(graph.outputs.values())
+        for operation in operations:
+            self._place_early(operation)
+        self._postpone(operations)
 
-        self.uniform: list[Step] = []
+        self.uniform: list[Operation] = []
         self.stages = [Stage() for _ in range(1 + max(self._numbers.values(), default=0))]
         self.kept: set[Node] = set()
         """The values of elements that a later stage reads."""
-        for step in steps:
-            self._add(step)
+        for operation in operations:
+            self._add(operation)
 
     def level(self, node: Node) -> Level:
         return self._levels.get(node, Level.UNIFORM)
@@ -55,33 +55,33 @@ class Schedule:
         """The first stage that has the value."""
         return self._numbers.get(node, 0)
 
-    def _reading_stage(self, step: Step) -> int:
-        return self.stage(step.outputs[0]) - (step.equation.name == "block_max")
+    def _reading_stage(self, operation: Operation) -> int:
+        return self.stage(operation.outputs[0]) - (operation.equation.name == "block_max")
 
-    def _place_early(self, step: Step) -> None:
-        (result,) = step.outputs
-        is_maximum = step.equation.name == "block_max"
-        self._levels[result] = Level.BLOCK if is_maximum else max(map(self.level, step.inputs))
-        self._numbers[result] = max(map(self.stage, step.inputs)) + is_maximum
+    def _place_early(self, operation: Operation) -> None:
+        (result,) = operation.outputs
+        is_maximum = operation.equation.name == "block_max"
+        self._levels[result] = Level.BLOCK if is_maximum else max(map(self.level, operation.inputs))
+        self._numbers[result] = max(map(self.stage, operation.inputs)) + is_maximum
 
-    def _postpone(self, steps: list[Step]) -> None:
-        """Moves a step to its first reader, where that leaves no more values to keep."""
+    def _postpone(self, operations: list[Operation]) -> None:
+        """Moves an operation to its first reader, where that leaves no more values to keep."""
         first_read: dict[Node, int] = {}
-        for step in reversed(steps):
-            (result,) = step.outputs
-            varying = {x for x in step.inputs if self.level(x) == Level.ELEMENT}
+        for operation in reversed(operations):
+            (result,) = operation.outputs
+            varying = {x for x in operation.inputs if self.level(x) == Level.ELEMENT}
             if self.level(result) == Level.ELEMENT and len(varying) == 1:
                 self._numbers[result] = first_read.get(result, self.stage(result))
-            stage = self._reading_stage(step)
-            for node in step.inputs:
+            stage = self._reading_stage(operation)
+            for node in operation.inputs:
                 first_read[node] = min(first_read.get(node, stage), stage)
 
-    def _add(self, step: Step) -> None:
-        number, level = self._reading_stage(step), self.level(step.outputs[0])
+    def _add(self, operation: Operation) -> None:
+        number, level = self._reading_stage(operation), self.level(operation.outputs[0])
         stage = self.stages[number]
-        if step.equation.name == "block_max":
-            stage.maxima.append(step)
+        if operation.equation.name == "block_max":
+            stage.maxima.append(operation)
         else:
-            (self.uniform, stage.per_block, stage.per_element)[level].append(step)
-        earlier = (x for x in step.inputs if self.stage(x) < number)
+            (self.uniform, stage.per_block, stage.per_element)[level].append(operation)
+        earlier = (x for x in operation.inputs if self.stage(x) < number)
         self.kept.update(x for x in earlier if self.level(x) == Level.ELEMENT)

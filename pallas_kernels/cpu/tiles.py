@@ -12,7 +12,7 @@ from pallas_kernels.cpu.lanes import Alternating, Consecutive, Stash, maximum_of
 from pallas_kernels.cpu.stages import Level, Schedule
 from pallas_kernels.cpu.trace import Array, Signature
 from pallas_kernels.task import BLOCK
-from pallas_kernels.tracing.graph import HANDS_ON, Node, Step
+from pallas_kernels.tracing.graph import HANDS_ON, Node, Operation
 
 _CACHE_LINE = 64
 
@@ -60,10 +60,10 @@ class TilesFunction:
             self.shared[node] = instructions.constant(node.value, node.aval.dtype)
         return widen(self.code, self.shared[node], lanes)
 
-    def _run_shared(self, steps: Sequence[Step], lanes: int) -> None:
-        for step in steps:
-            inputs = [self.read_shared(node, lanes) for node in step.inputs]
-            self.shared[step.outputs[0]] = instructions.emit(self.code, step, inputs)
+    def _run_shared(self, operations: Sequence[Operation], lanes: int) -> None:
+        for operation in operations:
+            inputs = [self.read_shared(node, lanes) for node in operation.inputs]
+            self.shared[operation.outputs[0]] = instructions.emit(self.code, operation, inputs)
 
     def address(self, array: Array, pointer: ir.Value, element: ir.Value) -> ir.Value:
         position = self.code.udiv(element, I64(BLOCK)) if array.per_block else element
@@ -88,7 +88,7 @@ class TilesFunction:
                     self.stash.put(node, I64(0), x)
             with code.count(I64(0), code.zext(self.valid, I64), self.signature.span) as offset:
                 _Span(self, start, offset).run(number)
-            for (result,) in (step.outputs for step in stage.maxima):
+            for (result,) in (operation.outputs for operation in stage.maxima):
                 places = (I64(block * self.lanes) for block in range(self.lanes))
                 rows = [self.stash.get(result, place, self.lanes) for place in places]
                 self.shared[result] = maximum_of_each(code, rows)
@@ -119,24 +119,24 @@ class _Span:
         stage = function.schedule.stages[number]
         if number == 0:
             self._load()
-        for step in stage.per_element:
-            self._define(step.outputs[0], self._compute(step, stage.per_element))
-        for step in stage.maxima:
-            self._gather_maxima(step)
+        for operation in stage.per_element:
+            self._define(operation.outputs[0], self._compute(operation, stage.per_element))
+        for operation in stage.maxima:
+            self._gather_maxima(operation)
         for array, node, pointer in function.outputs:
             if not array.per_block and function.schedule.stage(node) == number:
                 self._write(array, pointer, function.layout.join(self.code, self._read(node)))
 
-    def _compute(self, step: Step, stage: Container[Step]) -> Vectors:
+    def _compute(self, operation: Operation, stage: Container[Operation]) -> Vectors:
         # LLVM fuses a product into a sum only if nothing else reads it. Storing an update beside
         # its weight must not change how that weight is rounded.
-        if step.equation.name == "add":
-            for term, product in (step.inputs, step.inputs[::-1]):
-                if product in self.function.stored_products and product.step in stage:
+        if operation.equation.name == "add":
+            for term, product in (operation.inputs, operation.inputs[::-1]):
+                if product in self.function.stored_products and product.maker in stage:
                     terms = zip(*map(self._read, (*product.inputs, term)), strict=True)
                     return [self.code.intrinsic("fma", *x) for x in terms]
-        inputs = zip(*map(self._read, step.inputs), strict=True)
-        return [instructions.emit(self.code, step, x) for x in inputs]
+        inputs = zip(*map(self._read, operation.inputs), strict=True)
+        return [instructions.emit(self.code, operation, x) for x in inputs]
 
     def _offsets(self) -> Vectors:
         """Each lane's position in the tile."""
@@ -186,14 +186,16 @@ class _Span:
         spread = [widen(self.code, scalar, self.lanes) for scalar in scalars]
         return [x for x in spread for _ in range(BLOCK // self.lanes)]
 
-    def _gather_maxima(self, step: Step) -> None:
+    def _gather_maxima(self, operation: Operation) -> None:
         """Leaves one vector for each block, whose lanes have yet to be compared."""
         larger = functools.partial(self.code.intrinsic, "smax")
-        vectors = self._read(step.inputs[0])
+        vectors = self._read(operation.inputs[0])
         each = BLOCK // self.lanes
         for number, block in enumerate(self.blocks):
             largest = functools.reduce(larger, vectors[number * each : (number + 1) * each])
-            self.function.stash.put(step.outputs[0], self.code.mul(block, I64(self.lanes)), largest)
+            self.function.stash.put(
+                operation.outputs[0], self.code.mul(block, I64(self.lanes)), largest
+            )
 
     def _write(self, array: Array, pointer: ir.Value, x: ir.Value) -> None:
         code, function = self.code, self.function

@@ -17,7 +17,7 @@ _FEWEST_ALONE = 2**24
 """A launch needs all its gradients at once. One this large can free its own sooner."""
 
 
-def obstacle(target: Target) -> str | None:
+def why_not_on_target(target: Target) -> str | None:
     if jax.__version_info__ < (0, 11, 2):
         return f"the GPU kernel needs JAX 0.11.2 or newer, not {jax.__version__}"
     if target.platform != "cuda" or target.interpret or target.device is None:
@@ -33,7 +33,7 @@ def _is_ragged(task: Task) -> bool:
     return bool(task.blocks and (task.shape[-1] % BLOCK or task.size % (WARPS * BLOCK)))
 
 
-def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
+def why_not_for_task(task: Task, scalars: Scalars, target: Target) -> str | None:
     if _is_ragged(task) and (task.shape[-1] < BLOCK or task.size // task.shape[-1] < WARPS):
         return f"ragged blocks need at least {WARPS} rows and {BLOCK} columns"
     if _is_ragged(task) and task.shape[-1] * ragged.ROWS >= 2**31:
@@ -43,7 +43,7 @@ def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
     return limits.foreign_dtype(task)
 
 
-def drawback(task: Task, target: Target) -> str | None:
+def why_xla_is_faster(task: Task, target: Target) -> str | None:
     return limits.lost_fusion(task, Source.FUSIBLE)
 
 

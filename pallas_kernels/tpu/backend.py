@@ -47,12 +47,14 @@ def _working_bytes(body: Graph) -> int:
     """For each element: the most intermediate values at one time, which live in VMEM too."""
     operands = set(body.inputs[0].values())
     uniform: set[Node] = set()
-    for step in body.steps:
-        if all(x in uniform or not (x.step or x in operands) for x in step.inputs):
-            uniform.update(step.outputs)
+    for operation in body.operations:
+        if all(x in uniform or not (x.maker or x in operands) for x in operation.inputs):
+            uniform.update(operation.outputs)
     live, most = set(body.outputs.values()), 0
-    for step in reversed(body.steps_for(live)):
-        live = live - set(step.outputs) | {x for x in step.inputs if x.step and x not in uniform}
+    for operation in reversed(body.operations_for(live)):
+        live = live - set(operation.outputs) | {
+            x for x in operation.inputs if x.maker and x not in uniform
+        }
         most = max(most, len(live))
     return max(4 * most, _LEAST_WORKING_BYTES)
 
@@ -226,19 +228,22 @@ def _update(
     return {name: x.reshape(x.shape[len(padding) :]) for name, x in restored.items()}
 
 
-def obstacle(target: Target) -> str | None:
+def why_not_on_target(target: Target) -> str | None:
     if target.platform == "tpu" and (chip := _chip(target)) and chip.device_kind in _TOO_OLD:
         return f"the TPU kernel needs a TPU v4 or newer, not a {chip.device_kind}"
     return limits.other_platform(target, "tpu")
 
 
-def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
+def why_not_for_task(task: Task, scalars: Scalars, target: Target) -> str | None:
     if reason := limits.foreign_dtype(task):
         return reason
     if max(task.shape, default=0) >= 2**31:
         return "a TPU kernel counts along each axis in 32 bits"
     body = task.on_one_element(scalars)
-    values = [*body.inputs[0].values(), *(x for step in body.steps for x in step.outputs)]
+    values = [
+        *body.inputs[0].values(),
+        *(x for operation in body.operations for x in operation.outputs),
+    ]
     if any(x.aval.dtype == jnp.float16 for x in values):
         return "TPU kernels cannot load or convert float16"
     smallest_tile = _LANES * (BLOCK * _BLOCKS_PER_TILE if task.blocks else _SUBLANES)
@@ -254,7 +259,7 @@ def objection(task: Task, scalars: Scalars, target: Target) -> str | None:
     return None
 
 
-def drawback(task: Task, target: Target) -> str | None:
+def why_xla_is_faster(task: Task, target: Target) -> str | None:
     if len(task.shape) < 2:
         return "a TPU kernel would need it copied into two dimensions"
     return limits.lost_fusion(task, Source.FUSIBLE, Source.PRODUCT)

@@ -3,6 +3,3 @@
 Nothing of those is imported before it is used, so a change in JAX cannot break an import. Each
 function says what happens if JAX has changed. That may cost speed, and never changes a result.
 """
-
-MOVED = (AttributeError, ImportError, KeyError)
-"""What is raised where JAX has renamed or moved something."""

@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from pallas_kernels.tracing import MOVED, jaxprs
-from pallas_kernels.tracing.jaxprs import Equation, Jaxpr
+from pallas_kernels.tracing import jaxprs
+from pallas_kernels.tracing.jaxprs import MOVED, Equation, Jaxpr
 
 HANDS_ON = frozenset(
     {"convert_element_type", "copy", "name", "pvary", "reshard", "sharding_constraint"}
@@ -22,25 +22,25 @@ REARRANGES = HANDS_ON | {
 
 @dataclasses.dataclass(eq=False)
 class Node:
-    """One value: the result of a step, or else an argument or a constant."""
+    """One value: the result of an operation, or else an argument or a constant."""
 
     aval: Any
     value: Any = None
-    step: "Step | None" = None
+    maker: "Operation | None" = None
     position: int = 0
-    """Among the results of its step."""
+    """Among the results of its operation."""
 
     @property
     def operation(self) -> str | None:
-        return self.step.equation.name if self.step else None
+        return self.maker.equation.name if self.maker else None
 
     @property
     def inputs(self) -> Sequence["Node"]:
-        return self.step.inputs if self.step else ()
+        return self.maker.inputs if self.maker else ()
 
     @property
     def params(self) -> Any:
-        return self.step.equation.params if self.step else {}
+        return self.maker.equation.params if self.maker else {}
 
     def path(self, through: Container[str | None]) -> list["Node"]:
         """The nodes that lead here through these operations, from the first to this one."""
@@ -49,7 +49,7 @@ class Node:
         return [self]
 
 
-class Step:
+class Operation:
     """An equation, with the nodes that it reads and writes."""
 
     def __init__(self, equation: Equation, inputs: Sequence[Node]) -> None:
@@ -79,7 +79,7 @@ def _untraced(value: Any) -> Node:
 class Graph:
     """`inputs` and `outputs` are the function's arguments and results, with nodes as leaves.
 
-    A result may be any object. If JAX's traces cannot be read, the whole function is one step.
+    A result may be any object. If JAX's traces cannot be read, the whole function is one operation.
     """
 
     def __init__(
@@ -90,14 +90,14 @@ class Graph:
         shares: Container[str] = (),
         prunes: bool = False,
     ) -> None:
-        """`opens` picks the calls whose steps take their place. Scalar operations that are named
-        in `shares` are kept once, however often they are repeated. If it `prunes`, all that no
-        result needs is dropped, also within calls, branches and loops."""
+        """`opens` picks the calls that are replaced by their own operations. Scalar operations
+        that are named in `shares` are kept once, however often they are repeated. If it `prunes`,
+        all that no result needs is dropped, also within calls, branches and loops."""
         self._opens = opens
         self._shares = shares
         self._known: dict[Hashable, Node] = {}
-        self._insides: dict[Step, list[list[Node]]] = {}
-        self.steps: list[Step] = []
+        self._insides: dict[Operation, list[list[Node]]] = {}
+        self.operations: list[Operation] = []
         self.is_readable = True
         leaves, structure = jax.tree.flatten(args)
         inputs = [Node(jax.typeof(x), x) for x in leaves]
@@ -113,7 +113,7 @@ class Graph:
         def run_whole(*values: Any) -> list[jax.Array]:
             results = jax.tree.leaves(function(*jax.tree.unflatten(structure, values)))
             nodes = jax.tree.leaves(self.outputs)
-            return [x for x, node in zip(results, nodes, strict=True) if node.step]
+            return [x for x, node in zip(results, nodes, strict=True) if node.maker]
 
         jaxpr, types = jax.make_jaxpr(traced_results, return_shape=True)(*args)
         try:
@@ -121,8 +121,8 @@ class Graph:
         except MOVED:
             self.is_readable = False
             whole = Equation("an unreadable trace", {}, list(map(jax.typeof, types)), run_whole)
-            self.steps = [Step(whole, inputs)]
-            outputs = self.steps[0].outputs
+            self.operations = [Operation(whole, inputs)]
+            outputs = self.operations[0].outputs
         self._function, self._jaxpr, self._outline = function, jaxpr, self.outputs
         self.outputs = self._filled(outputs)
 
@@ -142,28 +142,28 @@ class Graph:
         return jax.tree.map(lambda node: node.value, self._filled(Node(None, x) for x in results))
 
     def _add(self, jaxpr: Jaxpr, inputs: Sequence[Node], *, prunes: bool = False) -> list[Node]:
-        """Appends the steps of a function, and returns its results."""
+        """Appends the operations of a function, and returns its results."""
         return jaxprs.interpret(
             jaxpr, inputs, constant=self._constant, apply=self._apply, prunes=prunes
         )
 
     def inside(self, node: Node) -> list[Node]:
         """What a closed call, or each branch of a `cond`, returns in the node's place."""
-        step = node.step
-        if step is None or (step.equation.callee is None and node.operation != "cond"):
+        operation = node.maker
+        if operation is None or (operation.equation.callee is None and node.operation != "cond"):
             return []
-        if step not in self._insides:
-            steps = list(self.steps)
-            functions = node.params.get("branches", [step.equation.callee])
-            inputs = step.inputs[1:] if node.operation == "cond" else step.inputs
-            self._insides[step] = [self._add(function, inputs) for function in functions]
-            self.steps = steps
-        return [results[node.position] for results in self._insides[step]]
+        if operation not in self._insides:
+            operations = list(self.operations)
+            functions = node.params.get("branches", [operation.equation.callee])
+            inputs = operation.inputs[1:] if node.operation == "cond" else operation.inputs
+            self._insides[operation] = [self._add(function, inputs) for function in functions]
+            self.operations = operations
+        return [results[node.position] for results in self._insides[operation]]
 
     def equations(self) -> Iterator[Equation]:
-        """Those of the steps, and all that lie within them."""
-        for step in self.steps if self.is_readable else ():
-            yield from step.equation.walk()
+        """Those of the operations, and all that lie within them."""
+        for operation in self.operations if self.is_readable else ():
+            yield from operation.equation.walk()
 
     def _constant(self, aval: Any, value: Any) -> Node:
         if isinstance(value, jax.Array | jax.Ref | jax.core.Tracer) or aval.ndim:
@@ -179,41 +179,43 @@ class Graph:
         return self._add(call.callee, inputs)
 
     def append(self, equation: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
-        step = Step(equation, inputs)
+        operation = Operation(equation, inputs)
         if equation.name in self._shares and not equation.avals[0].ndim:
             key = equation.name, equation.avals[0], str(equation.params), *inputs
             if key in self._known:
                 return [self._known[key]]
-            self._known[key] = step.outputs[0]
-        self.steps.append(step)
-        return step.outputs
+            self._known[key] = operation.outputs[0]
+        self.operations.append(operation)
+        return operation.outputs
 
-    def steps_for(
+    def operations_for(
         self, wanted: Iterable[Node], *, with_effects: bool = False, given: Container[Node] = ()
-    ) -> list[Step]:
-        """The steps that lead to these nodes, in order, from the inputs and the `given` nodes."""
-        needed = {node.step for node in wanted if node not in given}
-        for step in reversed(self.steps):
-            if step in needed or (with_effects and step.equation.has_effects):
-                needed.add(step)
-                needed.update(node.step for node in step.inputs if node not in given)
-        return [step for step in self.steps if step in needed]
+    ) -> list[Operation]:
+        """Those that lead to these nodes, in order, from the inputs and the `given` nodes."""
+        needed = {node.maker for node in wanted if node not in given}
+        for operation in reversed(self.operations):
+            if operation in needed or (with_effects and operation.equation.has_effects):
+                needed.add(operation)
+                needed.update(node.maker for node in operation.inputs if node not in given)
+        return [operation for operation in self.operations if operation in needed]
 
     def read_by(self, wanted: Iterable[Node]) -> set[Node]:
         """These nodes, and all that they depend on."""
         nodes = set(wanted)
-        return nodes | {node for step in self.steps_for(nodes) for node in step.inputs}
+        return nodes | {
+            node for operation in self.operations_for(nodes) for node in operation.inputs
+        }
 
     def compute(self, wanted: Iterable[Node], *, with_effects: bool = False) -> None:
         """Gives these nodes their `value`, from the values of the inputs."""
-        for step in self.steps_for(wanted, with_effects=with_effects):
-            step.run()
+        for operation in self.operations_for(wanted, with_effects=with_effects):
+            operation.run()
 
     def evaluate(self, wanted: Any, given: dict[Node, Any], *, with_effects: bool = False) -> Any:
         """The values of a tree of nodes, if the `given` ones had these. The graph keeps none."""
         values = dict(given)
         nodes = jax.tree.leaves(wanted)
-        for step in self.steps_for(nodes, with_effects=with_effects, given=given):
-            results = step.equation.run(*(values.get(x, x.value) for x in step.inputs))
-            values.update(zip(step.outputs, results, strict=True))
+        for operation in self.operations_for(nodes, with_effects=with_effects, given=given):
+            results = operation.equation.run(*(values.get(x, x.value) for x in operation.inputs))
+            values.update(zip(operation.outputs, results, strict=True))
         return jax.tree.map(lambda node: values.get(node, node.value), wanted)

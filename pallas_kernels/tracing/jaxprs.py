@@ -5,8 +5,6 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 
-from pallas_kernels.tracing import MOVED
-
 T = TypeVar("T")
 Jaxpr = Any
 """A closed jaxpr, as `jax.make_jaxpr` returns it."""
@@ -154,3 +152,7 @@ def new_operation(name: str, result_type: Callable[[Any], Any]) -> Callable[[Any
     primitive = Primitive(name)
     primitive.def_abstract_eval(result_type)
     return primitive.bind
+
+
+MOVED = (AttributeError, ImportError, KeyError)
+"""What is raised where JAX has renamed or moved something."""

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import jax
 
 from pallas_kernels.target import Target
-from pallas_kernels.tracing import MOVED
-from pallas_kernels.tracing.jaxprs import Jaxpr
+from pallas_kernels.tracing.jaxprs import MOVED, Jaxpr
 
 T = TypeVar("T")
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")

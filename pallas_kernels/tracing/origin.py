@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.places import before_fetch, is_on_host
 from pallas_kernels.task import Source
 from pallas_kernels.tracing.graph import REARRANGES
 from pallas_kernels.tracing.tracers import Value, producer
@@ -69,6 +70,8 @@ def _beginning(x: Value) -> tuple[np.dtype, Source]:
 
 def origin_of(grad: Any, *, is_read_twice: bool) -> Origin:
     """`is_read_twice` says that the norm reads the gradient first, and knows of no factor."""
+    if is_on_host(stored := before_fetch(grad)):
+        return Origin(stored)
     if (
         not isinstance(grad, jax.Array)
         or not producer(grad)

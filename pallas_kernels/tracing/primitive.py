@@ -16,7 +16,8 @@ from pallas_kernels import trust
 from pallas_kernels.dispatch import Request
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays
-from pallas_kernels.tracing import MOVED, lowering, tracers, update_tracer
+from pallas_kernels.tracing import lowering, tracers, update_tracer
+from pallas_kernels.tracing.jaxprs import MOVED
 
 NAME = "fused_work"
 _XLA = Request("xla")

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from pallas_kernels.tracing import MOVED
-from pallas_kernels.tracing.jaxprs import body_of, is_literal
+from pallas_kernels.tracing.jaxprs import MOVED, body_of, is_literal
 
 
 def current_trace() -> object:

@@ -18,15 +18,15 @@ def _add_up(task: Task) -> Arrays:
     return jax.tree.map(jnp.sum, evaluate(task, {}))
 
 
-def obstacle(target: Target) -> None:
+def why_not_on_target(target: Target) -> None:
     """XLA runs everywhere."""
 
 
-def objection(task: Task, scalars: Scalars, target: Target) -> None:
+def why_not_for_task(task: Task, scalars: Scalars, target: Target) -> None:
     """XLA takes every task."""
 
 
-def drawback(task: Task, target: Target) -> None:
+def why_xla_is_faster(task: Task, target: Target) -> None:
     """XLA is what the kernels are measured against."""
 
 

@@ -37,12 +37,12 @@ def _in_loops(graph: Graph, *, through_results: bool) -> dict[str, set[str]]:
     """For each result, the operands that it depends on, and `_DIVIDES` if it divides arrays."""
     reads = {node: {name} for name, node in graph.inputs[0].items()}
     results = set(graph.outputs.values())
-    for step in graph.steps:
-        inputs = [x for x in step.inputs if through_results or x not in results]
+    for operation in graph.operations:
+        inputs = [x for x in operation.inputs if through_results or x not in results]
         needs = set[str]().union(*(reads.get(x, ()) for x in inputs))
-        if needs and step.equation.name == "div":
+        if needs and operation.equation.name == "div":
             needs.add(_DIVIDES)
-        reads |= dict.fromkeys(step.outputs, needs)
+        reads |= dict.fromkeys(operation.outputs, needs)
     return {name: reads.get(node, set()) for name, node in graph.outputs.items()}
 
 

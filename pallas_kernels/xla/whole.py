@@ -57,7 +57,9 @@ def _in_passes(task: Task, scalars: Scalars, tile: Tile) -> Arrays:
     body = functools.partial(_body, task, scalars, tile._replace(block_max=jax.jit(block_max)))
     graph = Graph(body, task.operands, opens=no_call)
     known = {node: node.value for node in graph.inputs[0].values()}
-    waiting = [x.outputs[0] for x in graph.steps if x.equation.params.get("name") == "block_max"]
+    waiting = [
+        x.outputs[0] for x in graph.operations if x.equation.params.get("name") == "block_max"
+    ]
     while waiting:
         ready = [x for x in waiting if graph.read_by(x.inputs).isdisjoint(waiting)]
         waiting = [x for x in waiting if x not in ready]

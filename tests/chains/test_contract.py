@@ -29,7 +29,7 @@ from tests.optimizers.lion import lion
 FACTORIES = [
     factory
     for factory in (getattr(optax_ext, name) for name in optax_ext.__all__)
-    if "maximize" in inspect.signature(factory).parameters
+    if callable(factory) and "maximize" in inspect.signature(factory).parameters
 ] + [lion]
 SHAPES = {"w": (4, 3), "b": (3,)}
 PARAMS = functools.partial(random_tree, SHAPES)

@@ -14,9 +14,7 @@ from benchmarks.compiled import abstract, kernels, lower, peak_bytes, update_and
 from benchmarks.models import Model
 from benchmarks.offloaded import host_bytes, offloaded_init, offloaded_step
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
-from tests.helpers import HOST_RESULTS, assert_same_up_to_ties, memory, on_host, random_tree
-
-pytestmark = HOST_RESULTS
+from tests.helpers import assert_same_up_to_ties, memory, on_host, random_tree
 
 SHAPES = {"w": (4, 64, 64), "gain": (4, 64), "head": (64, 96)}
 INPUT = np.random.default_rng(0).normal(size=(8, 64)).astype("float32")
@@ -111,7 +109,7 @@ def test_explain_counts_both_memories_and_says_what_is_fetched_whole():
 
     trusting = optax_ext.fuse(optax.lamb(0.01))
     report = optax_ext.explain(trusting, params, state=trusting.init(on_host(params)))
-    assert report.fetches["['w']"].startswith("whole, as more reads it")
+    assert report.fetches["['w']"].endswith("its optimizer is not elementwise")
 
 
 def test_orbax_restores_into_host_memory(tmp_path):

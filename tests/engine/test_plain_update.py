@@ -99,9 +99,7 @@ def test_the_kernel_writes_the_weight_in_place_and_no_update(name):
     *_, last = (x for x in kernels(compiled) if "output_to_operand_aliasing" in x)
     results = re.findall(r"\w+\[128,\d+\]", last.partition("custom-call(")[0])
     assert len(results) == len(re.findall(r"\(\d+, \{\}\)", last))
-    # In JAX 0.10.0, XLA stores the squares behind Optax's norm.
-    squares = 4 * ("clip" in name and jax.__version_info__ < (0, 10, 2))
-    assert temporary_bytes_per_parameter(compiled, types) < 0.3 + squares
+    assert temporary_bytes_per_parameter(compiled, types) < 0.3
 
     params, grads = random_tree(SHAPES, dtype), jax.tree.map(abs, random_tree(SHAPES, dtype, 1))
     expected = train(tx, params, [grads])

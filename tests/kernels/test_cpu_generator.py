@@ -37,7 +37,7 @@ IS_ARM = machine.host().is_arm
 @pytest.fixture(autouse=True)
 def _nothing_remembered(on_cpu):
     def forget():
-        cpu._host_obstacle.cache_clear()
+        cpu._why_not_on_host.cache_clear()
         instructions.lacks.cache_clear()
         jax.clear_caches()
 

@@ -157,4 +157,4 @@ def test_xla_keeps_what_it_can_fuse_into_the_gradient(source, on_gpu, on_tpu):
     task = Task({"x": jax.ShapeDtypeStruct((512, 512), "float32")}, {}, None, source=source)
     for name, expected in ("gpu", on_gpu), ("tpu", on_tpu):
         if name == "tpu" or HAS_GPU_KERNEL:
-            assert bool(backends.load(name).drawback(task, None)) == (expected == "xla")
+            assert bool(backends.load(name).why_xla_is_faster(task, None)) == (expected == "xla")

@@ -84,11 +84,11 @@ def test_it_lowers_beside_an_automatic_axis_of_size_1():
 
 
 def test_it_declines_an_old_chip():
-    def obstacle(kind):
-        return tpu.obstacle(Target("tpu", types.SimpleNamespace(device_kind=kind)))
+    def why_not_on_target(kind):
+        return tpu.why_not_on_target(Target("tpu", types.SimpleNamespace(device_kind=kind)))
 
-    assert "v4 or newer" in obstacle("TPU v3")
-    assert obstacle("TPU v4") is None
+    assert "v4 or newer" in why_not_on_target("TPU v3")
+    assert why_not_on_target("TPU v4") is None
 
 
 def _through_float16(operands, scalars, tile):
@@ -109,7 +109,7 @@ def _holding(count):
 )
 def test_it_declines_a_body_that_it_cannot_run(body, reason):
     task = Task({"x": jnp.ones((256, 256))}, {}, body)
-    objection = tpu.objection(task, {}, Target("tpu"))
+    objection = tpu.why_not_for_task(task, {}, Target("tpu"))
     assert reason in objection if reason else objection is None
 
 

@@ -273,11 +273,11 @@ def test_the_self_check_runs_on_the_steps_own_device(how, monkeypatch):
 
 
 def test_the_self_check_tries_only_tasks_that_the_kernel_takes(monkeypatch):
-    def objection(task, scalars, target):
+    def why_not_for_task(task, scalars, target):
         return "it is stored with another axis first" if task.shape[-1] == 77 else None
 
     shapes, run = [], cpu.run
-    monkeypatch.setattr(cpu, "objection", objection)
+    monkeypatch.setattr(cpu, "why_not_for_task", why_not_for_task)
     monkeypatch.setattr(
         cpu, "run", lambda x, *rest: shapes.extend(y.shape for y in x) or run(x, *rest)
     )

@@ -24,14 +24,12 @@ COPY_FREE = [
 
 @pytest.fixture(autouse=True)
 def _without_the_kernel(on_cpu, monkeypatch):
-    monkeypatch.setattr(cpu, "obstacle", lambda target: "it is switched off")
+    monkeypatch.setattr(cpu, "why_not_on_target", lambda target: "it is switched off")
     jax.clear_caches()
 
 
 @pytest.mark.parametrize(("factory", "dtype", "options"), COPY_FREE)
 def test_the_step_copies_nothing(factory, dtype, options):
-    if "skip_nonfinite" in options and jax.__version_info__ < (0, 10, 2):
-        pytest.skip("this XLA stores the terms of any sum, as it does for Optax's clipping")
     params = abstract([(4096, 4096)], dtype, "cpu")
     compiled = lower(optax_ext.step, factory(0.1, **options), params).compile()
     assert "pallas_kernels_" not in compiled.as_text()

@@ -6,11 +6,14 @@ import inspect
 import jax.numpy as jnp
 
 import optax_ext
+from optax_ext._src.formats.base import Slot
 from optax_ext._src.optimizers.descent import Descent
-from optax_ext._src.optimizers.rules.base import Rule, Slot, average, state_type
+from optax_ext._src.optimizers.rules.base import Rule, average
 from optax_ext._src.optimizers.rules.optimizer import optimizer
+from optax_ext.states import rule_state_type
 
-LionState = state_type("LionState", ("mu",), module=__name__)
+LionState = rule_state_type("LionState", ("mu",), doc="The state of `lion`.")
+LionState.__module__ = __name__  # For pickle, since it is not in optax_ext.states.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -143,7 +143,7 @@ def test_every_operation_of_a_program_agrees_with_xla(backend):
     traced = str(jax.make_jaxpr(EVERY_OPERATION.update)(grads, (), params))
     assert [name for name in OPERATIONS if f"= {name}" not in traced] == []
     tx = fuse(EVERY_OPERATION, **backend)
-    assert "after XLA" not in str(optax_ext.explain(tx, params))
+    assert "XLA first" not in str(optax_ext.explain(tx, params))
     assert_close(train(tx, params, [grads])[0], train(EVERY_OPERATION, params, [grads])[0])
 
 
@@ -332,8 +332,8 @@ def test_explain_says_what_was_fused():
     matrix, vector = optax_ext.explain(
         fuse(optax.contrib.muon(0.1)), [jnp.ones((8, 8), "bfloat16"), HALF]
     ).leaves
-    assert (matrix.state_bytes, "after XLA's" in matrix.reason) == (64 * 8, True)
-    assert (vector.state_bytes, vector.reason.endswith("operations")) == (256 * 12, True)
+    assert (matrix.state_bytes, "XLA first computes" in matrix.reason) == (64 * 8, True)
+    assert (vector.state_bytes, vector.reason.endswith("whole update is fused")) == (256 * 12, True)
 
 
 @pytest.mark.parametrize(

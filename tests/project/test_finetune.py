@@ -9,7 +9,7 @@ import jax
 import numpy as np
 import pytest
 
-from tests.helpers import HOST_RESULTS, assert_close, assert_identical
+from tests.helpers import assert_close, assert_identical
 from tests.project.tiny_model import CONFIG, TOKENIZER, write_model
 
 safetensors = pytest.importorskip("safetensors.numpy")
@@ -67,7 +67,6 @@ def test_the_other_optimizers_learn_too(optimizer, run):
     assert after < 0.8 * before
 
 
-@HOST_RESULTS
 def test_3_bytes_learn_and_a_run_resumes_with_more_in_host_memory(run, tmp_path):
     options = "--storage", "3-bytes", "--accumulate", 1, "--checkpoint", tmp_path / "run"
     before, _ = losses(run(*options, "--offload", "state", "--stop-at", 3))

@@ -16,7 +16,6 @@ from benchmarks.compiled import devices, kernels
 from benchmarks.storage import FIVE_BYTES
 from tests.helpers import (
     EACH_CHIP,
-    HOST_RESULTS,
     advance,
     assert_close,
     assert_same_up_to_ties,
@@ -128,7 +127,6 @@ def test_split_state_compiles_for_four_chips(chip, compiler):
     assert_only_gathers_weights_and_sums_the_norm(compiled.as_text(), 2)
 
 
-@HOST_RESULTS
 @EACH
 @pytest.mark.parametrize("jitted", [True, False])
 def test_state_in_host_memory_stays_there(name, jitted, route):
@@ -144,7 +142,6 @@ def test_state_in_host_memory_stays_there(name, jitted, route):
     assert memory(optax_ext.get_masters(tx, state, params)) == {"device"}
 
 
-@HOST_RESULTS
 def test_weights_in_host_memory_stay_there():
     tx, params = optax_ext.adam(0.1), on_host(jnp.ones(2))
     new, state = train(tx, params, [jnp.ones(2)])

@@ -10,8 +10,8 @@ import optax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.listener import Record
+from optax_ext._src.inputs.extra import STEP_ARGUMENTS, Extra
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
-from optax_ext._src.optimizers.settings import STEP_ARGUMENTS, Extra
 from pallas_kernels.places import split_like
 from pallas_kernels.tracing.update_tracer import leads_from
 

@@ -1,9 +1,8 @@
 """Takes one update from its plans to its jobs, and from their results to the tree of updates."""
 
-import dataclasses
 import functools
-from collections.abc import Container, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,55 +10,30 @@ import numpy as np
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.listener import Move, Record
+from optax_ext._src.chains.owner import Owner
 from optax_ext._src.engine.body import GRAD_NORM, UPDATE_NORM, LeafBody, Maths
 from optax_ext._src.engine.changed_sum import counters_in, stochastic_sum
 from optax_ext._src.engine.job import Job
-from optax_ext._src.engine.plan import Leaves, Plan
-from optax_ext._src.formats.floats import is_half
+from optax_ext._src.engine.plan import Leaves, Plan, Usage, trained_plans
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER, PARAM, STEP, UPDATE
-from optax_ext._src.inputs.trees import Leaf, Name, PyTree, is_inexact, is_numeric
-from optax_ext._src.optimizers.settings import Guards
+from optax_ext._src.inputs.dtypes import is_half
+from optax_ext._src.inputs.extra import Guards
+from optax_ext._src.inputs.trees import Leaf, PyTree, is_inexact, is_numeric
 from pallas_kernels.dispatch import Request
+from pallas_kernels.places import before_fetch, fetched, in_memory_of
 from pallas_kernels.task import Arrays
-from pallas_kernels.tracing.origin import origin_of
 from pallas_kernels.tracing.primitive import sees_sums
 from pallas_kernels.tracing.tracers import current_trace
-from pallas_kernels.tracing.update_tracer import Destination, with_destination
-
-
-class Usage(NamedTuple):
-    """What a wrapped transformation does without."""
-
-    unread: Container[Name] = ()
-    """The gradients that it never reads."""
-    frozen: Container[Name] = ()
-    """Among those, the leaves that it never moves."""
-
-
-def trained_plans(leaves: Leaves, usage: Usage, *, normed: bool) -> list[Plan]:
-    """The plans of the leaves that can move, with each gradient taken at its origin."""
-    plans = []
-    for position, plan in leaves.plans.items():
-        name = leaves.tree.names[position]
-        grad = None if name in usage.unread else plan.grad
-        if plan.dtype.itemsize == 1 and grad is not None:
-            raise TypeError(
-                f"Parameter {plan.path} is {plan.dtype}, too narrow to train. "
-                "Use bfloat16, or pass None as its gradient to leave it alone."
-            )
-        if plan.dtype.itemsize > 1 and name not in usage.frozen:
-            array, factor, source = origin_of(grad, is_read_twice=normed)
-            plans.append(dataclasses.replace(plan, grad=array, grad_factor=factor, source=source))
-    return plans
+from pallas_kernels.tracing.update_tracer import Destination, destination_of, with_destination
 
 
 class Driver:
-    """One call of the `update` of `owner`, which is a `Transformation`."""
+    """One call of the `update` of `owner`."""
 
     def __init__(
         self,
-        owner: Any,
+        owner: Owner,
         leaves: Leaves,
         state: PyTree,
         *,
@@ -92,7 +66,7 @@ class Driver:
         results = [*written, *arrays.keys() & {MASTER}, UPDATE]
         state_bytes = sum(x.nbytes for x in arrays.values())
         if self._moves_weights:
-            arrays = arrays | {PARAM: self.leaves.param(plan.position)}
+            arrays = arrays | {PARAM: before_fetch(self.leaves.param(plan.position))}
         if self.offers_weights:
             results += [PARAM, UPDATE_NORM] if listener.current().per_leaf else [PARAM]
         # Rounding to nearest, with no master, is asked to lose small steps as PyTorch does.
@@ -110,7 +84,7 @@ class Driver:
 
     def no_update(self, position: int) -> Leaf:
         """What `optax.apply_updates` adds to a leaf without changing a bit."""
-        like = self.leaves.tree.leaves[position]
+        like = fetched(self.leaves.tree.leaves[position])
         if not is_numeric(like):
             return None
         plan = self.leaves.plans.get(position)
@@ -119,10 +93,13 @@ class Driver:
         return jnp.full_like(like, -0.0, plan.update_dtype if plan.dtype.itemsize > 1 else None)
 
     def _update(self, position: int, result: Arrays | None) -> Leaf:
-        update = self.no_update(position) if result is None else result[UPDATE]
         old = self.leaves.param(position)
+        update = self.no_update(position) if result is None else result[UPDATE]
+        update = in_memory_of(
+            update, old if self.leaves.has_params else self.leaves.grads[position]
+        )
+        new = old if result is None else in_memory_of(result.get(PARAM), old)
         if result is None or STEP not in result:
-            new = old if result is None else result.get(PARAM)
             return (
                 with_destination(update, Destination(old, new)) if self.offers_weights else update
             )
@@ -133,18 +110,18 @@ class Driver:
             position=position,
             counters=self._counters,
         )
-        destination = Destination(old, result.get(PARAM), exact=result[STEP], after=after)
-        return with_destination(update, destination)
+        return with_destination(update, Destination(old, new, exact=result[STEP], after=after))
 
     def updates(self, results: Mapping[int, Arrays], **facts: Any) -> PyTree:
         """From the results of the leaves that have moved. The `facts` are fields of a `Record`."""
         tree = self.leaves.tree
+        updates = [self._update(i, results.get(i)) for i in range(len(tree.leaves))]
         moves = [
             Move(
                 path=tree.paths[position],
                 param=self.leaves.param(position),
                 grad=self.leaves.grads[position],
-                weight=result.get(PARAM),
+                weight=getattr(destination_of(updates[position]), "new", None),
                 grad_norm=result.get(GRAD_NORM),
                 update_norm=result.get(UPDATE_NORM),
             )
@@ -154,4 +131,4 @@ class Driver:
             self._owner, self._state, self.guards, self.request, moves, current_trace(), **facts
         )
         listener.current().records.append(record)
-        return tree.build(self._update(i, results.get(i)) for i in range(len(tree.leaves)))
+        return tree.build(updates)

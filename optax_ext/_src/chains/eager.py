@@ -7,8 +7,8 @@ from collections.abc import Callable, Container
 import jax
 import numpy as np
 
+from optax_ext._src.inputs.extra import KNOWN_ARGUMENTS, Extra
 from optax_ext._src.inputs.trees import Leaf, PyTree, is_array, is_numeric
-from optax_ext._src.optimizers.settings import KNOWN_ARGUMENTS, Extra
 
 _NEEDS_A_VALUE = jax.errors.ConcretizationTypeError, jax.errors.TracerIntegerConversionError
 

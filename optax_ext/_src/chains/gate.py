@@ -13,9 +13,9 @@ from optax_ext._src.chains import measures as metrics
 from optax_ext._src.chains.driver import Driver
 from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.engine.body import GRAD_NORM, UPDATE_NORM
-from optax_ext._src.engine.plan import is_half_array, needs_params, values_of
+from optax_ext._src.engine.plan import needs_params, values_of
 from optax_ext._src.formats.weight import PARAM, STEP, UPDATE
-from optax_ext._src.inputs.trees import Leaf, PyTree, is_inexact
+from optax_ext._src.inputs.trees import Leaf, PyTree, is_half_array, is_inexact
 from pallas_kernels import places
 from pallas_kernels.task import Arrays
 
@@ -56,15 +56,14 @@ class Gate:
         untouched: Callable[[], dict[int, jax.Array]] = dict,
     ) -> Ending:
         """`untouched` says which leaves, or which of their rows, stay as they are even so."""
-        old = Ending(self._unmoved(), self._inner.call_with(grads).state)
-        homes = jax.tree.map(places.unfetched, old)
         # What lies in host memory has to leave the branches there.
-        ending = lax.cond(
+        homes = Ending(self._unmoved(), self._inner.call_with(grads).state)
+        homes = places.mapped(places.before_fetch, homes)
+        return lax.cond(
             is_open,
             lambda: places.back_in_memory_of(self._step(grads, untouched()), homes),
             lambda: places.back_in_memory_of(self._wait(grads), homes),
         )
-        return places.in_device_memory(ending)
 
     def _unmoved(self) -> dict[int, Arrays]:
         driver = self._driver
@@ -72,7 +71,7 @@ class Gate:
         for plan in driver.plans:
             result = results[plan.position]
             if driver.offers_weights:
-                result[PARAM] = jnp.asarray(driver.leaves.param(plan.position))
+                result[PARAM] = jnp.asarray(places.fetched(driver.leaves.param(plan.position)))
             if driver.offers_step(plan):
                 result[STEP] = result[UPDATE].astype(jnp.float32)
         return results
@@ -82,7 +81,7 @@ class Gate:
         return self._measured(ending, grads, weights={}, known=metrics.NOTHING)
 
     def _step(self, grads: PyTree, untouched: dict[int, jax.Array]) -> Ending:
-        stepped = self._inner.run(grads)
+        outcome = self._inner.run(grads)
         unmoved = self._unmoved()
 
         def choose(position: int, old: Leaf, new: Leaf) -> Leaf:
@@ -94,8 +93,8 @@ class Gate:
             return jnp.where(mask if np.shape(new)[:1] == mask.shape[:1] else mask.all(), old, new)
 
         old = self._inner.call_with(grads).state
-        state = self._driver.leaves.tree.with_entries(old, stepped.state, choose)
-        moved = {UPDATE: stepped.updates, STEP: stepped.steps, PARAM: stepped.weights}
+        state = self._driver.leaves.tree.with_entries(old, outcome.state, choose)
+        moved = {UPDATE: outcome.updates, STEP: outcome.steps, PARAM: outcome.weights}
         results = {
             position: {
                 kind: choose(position, x, moved[kind].get(position)) for kind, x in own.items()
@@ -103,12 +102,12 @@ class Gate:
             for position, own in unmoved.items()
         }
         paths = {self._driver.leaves.tree.paths[position] for position in untouched}
-        norms = {k: x for k, x in stepped.measures.update_norms.items() if k not in paths}
+        norms = {k: x for k, x in outcome.measures.update_norms.items() if k not in paths}
         return self._measured(
             Ending(results, jax.tree.map(_typed_like, state, old)),
             grads,
             weights={i: result[PARAM] for i, result in results.items() if PARAM in result},
-            known=stepped.measures._replace(update_norms=norms),
+            known=outcome.measures._replace(update_norms=norms),
         )
 
     def _measured(

@@ -9,30 +9,31 @@ import optax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.call import Call
-from optax_ext._src.chains.driver import Driver, Usage, trained_plans
+from optax_ext._src.chains.driver import Driver
 from optax_ext._src.chains.gate import Gate
 from optax_ext._src.chains.measures import GradientNorms
-from optax_ext._src.chains.parts import find, is_weighted
 from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.chains.transformation import Driven, Transformation, Transparent, owner_of
 from optax_ext._src.engine.guards import Verdict, guard, sum_of_squares
-from optax_ext._src.engine.plan import is_trainable, plan_leaves
+from optax_ext._src.engine.plan import Usage, plan_leaves, trained_plans
 from optax_ext._src.engine.scalars import StepScalars
-from optax_ext._src.formats.floats import widened
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.dtypes import widened
+from optax_ext._src.inputs.extra import GRAD_SHRINK, Extra, Guards, handed_on
 from optax_ext._src.inputs.row_grad import RowGrad
-from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
-from optax_ext._src.optimizers.settings import GRAD_SHRINK, Extra, Guards, handed_on
-from optax_ext._src.wrappers.accumulate.window import with_windows_given_up
+from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_trainable
+from optax_ext._src.state.search import find
+from optax_ext._src.state.windows import with_windows_given_up
+from optax_ext.states import WeightedAccumulateState
 from pallas_kernels.dispatch import Request
 from pallas_kernels.tracing.tracers import current_trace
 
 
 def is_empty(state: PyTree, extra: Extra) -> jax.Array:
     """Whether the call has no weight, so that its gradient counts for nothing."""
-    weight = extra.get("batch_weight") if find(is_weighted, state) else None
+    weight = extra.get("batch_weight") if find(WeightedAccumulateState, state) else None
     return jnp.asarray(weight is not None and checks.batch_weight(weight) == 0)
 
 
@@ -71,8 +72,11 @@ class Guarded(Transparent):
     request: Request = dataclasses.field(default_factory=Request)
 
     needs_jit = True
-    follows_guards = True
-    drops_overflows = False
+
+    @property
+    def drops_overflows(self) -> bool:
+        """Not with guards of its own, which cannot go behind a gate."""
+        return False
 
     def drive(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Driven:
         guards = self.guards.for_call(extra)

@@ -8,13 +8,14 @@ import contextvars
 import dataclasses
 import itertools
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import jax
 
+from optax_ext._src.chains.owner import Owner
 from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.inputs.trees import Leaf, PyTree
-from optax_ext._src.optimizers.settings import Guards
 from pallas_kernels.dispatch import Request
 
 
@@ -34,7 +35,7 @@ class Move(NamedTuple):
 class Record(NamedTuple):
     """One call of the `update` of one of our transformations."""
 
-    owner: Any
+    owner: Owner
     state: PyTree
     """The one that it was given."""
     guards: Guards
@@ -51,10 +52,13 @@ class Record(NamedTuple):
     """The paths of the leaves in which only the rows that have a gradient move."""
 
 
-class Part(NamedTuple):
+OwnerT = TypeVar("OwnerT", bound=Owner)
+
+
+class Part(NamedTuple, Generic[OwnerT]):
     """One of our transformations in a chain, with its share of the parameters and a fresh state."""
 
-    owner: Any
+    owner: OwnerT
     params: PyTree
     state: PyTree
 

@@ -6,34 +6,24 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.call import Call, Recorded
-from optax_ext._src.chains.driver import Usage, trained_plans
 from optax_ext._src.chains.listener import Record
-from optax_ext._src.chains.parts import (
-    Kind,
-    find,
-    is_muon,
-    is_own,
-    is_rule_state,
-    is_scaler,
-    is_window,
-)
 from optax_ext._src.engine.body import squared_change
 from optax_ext._src.engine.guards import sum_of_squares
-from optax_ext._src.engine.plan import Leaves, Plan, is_trainable, plan_leaves
+from optax_ext._src.engine.plan import Leaves, Plan, Usage, plan_leaves, trained_plans
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.inputs.optax_internals import injected_rate
-from optax_ext._src.inputs.trees import Leaf, Mismatch, PyTree, is_array
-from optax_ext._src.optimizers.settings import Guards
-from optax_ext._src.steps.masters import read_masters
+from optax_ext._src.inputs.trees import Leaf, Mismatch, PyTree, is_array, is_trainable
+from optax_ext._src.state.masters import read_masters
+from optax_ext._src.state.search import OwnState, find
+from optax_ext.states import LossScaleState
 from pallas_kernels.dispatch import Request
 from pallas_kernels.tracing.tracers import current_trace
 
-Metrics = dict[str, PyTree]
 Norms = dict[str, jax.Array]
 """By the leaf's path."""
 Paths = tuple[str, ...]
@@ -65,7 +55,9 @@ def measures_of(call: Call, recorded: Recorded, weights: Mapping[int, Leaf]) -> 
     given = dict(zip(leaves.tree.paths, leaves.grads, strict=True))
     records = list(filter(_is_at_hand, recorded.records))
     norms = {}
-    for record in reversed([x for x in records if x.norm is not None]):
+    for record in reversed(records):
+        if record.norm is None:
+            continue
         altered = [x.path for x in record.moves if x.grad is not given.get(x.path)]
         altered = [] if record.is_window else altered
         paths = [x.path for x in record.moves if x.path not in altered]
@@ -91,6 +83,8 @@ def _recorded_rates(state: PyTree, records: Sequence[Record]) -> Sequence[Number
     for record in records:
         if record.state is state and _is_at_hand(record):
             return record.rates
+    if not isinstance(state, OwnState):
+        return ()
     # Within a `cond` or a `jit`, a call gets a copy of its state.
     structure: object = jax.tree.structure(state)
     owners = {x.owner for x in records if structure == jax.tree.structure(x.state)}
@@ -99,8 +93,7 @@ def _recorded_rates(state: PyTree, records: Sequence[Record]) -> Sequence[Number
 
 def rates_used(old: PyTree, new: PyTree, records: Sequence[Record]) -> tuple[jax.Array, ...]:
     """Those that can be known, in the order of the chain's states."""
-    is_ours = any(kind(old) for kind in (is_own, is_window, is_scaler, is_muon))
-    if is_ours and (own := _recorded_rates(old, records)):
+    if own := _recorded_rates(old, records):
         return tuple(map(_as_rate, own))
     if is_array(rate := injected_rate(new)):
         return rates_used(old.inner_state, new.inner_state, records) or (_as_rate(rate),)
@@ -131,7 +124,7 @@ class GradientNorms:
         self._request = request
         plans = trained_plans(gradients_of(call), usage, normed=True)
         self.plans = {plan.path: plan for plan in plans if plan.grad is not None}
-        scales = [x.loss_scale for x in find(is_scaler, call.state)]
+        scales = [x.loss_scale for x in find(LossScaleState, call.state)]
         self._scale = scales[-1] if scales else Guards().for_call(call.extra).grad_scale
 
     def _of(self, plans: Sequence[Plan]) -> jax.Array:
@@ -172,46 +165,3 @@ def update_norms(call: Call, weights: Mapping[int, Leaf], state: PyTree, known: 
             after = masters_after.get(name, format.as_stored(new, None))
             norms[path] = jnp.sqrt(squared_change(before, after).sum())
     return norms
-
-
-def _has_grown(kind: Kind, field: str, old: PyTree, new: PyTree) -> list[jax.Array]:
-    pairs = zip(find(kind, old), find(kind, new), strict=True)
-    return [getattr(a, field) != getattr(b, field) for a, b in pairs]
-
-
-def _any(flags: Sequence[jax.Array]) -> jax.Array:
-    return functools.reduce(jnp.logical_or, flags, jnp.array(False))
-
-
-def has_skipped(old: PyTree, new: PyTree) -> jax.Array:
-    """Whether any guard held this step back. States show that through any wrapper."""
-    counters: list[tuple[Kind, str]] = [
-        (lambda x: isinstance(x, optax.ApplyIfFiniteState), "total_notfinite"),
-        (is_own, "skipped"),
-        (is_rule_state, "skipped"),
-        (is_window, "skipped_windows"),
-        (is_scaler, "overflows"),
-    ]
-    flags = [flag for kind, field in counters for flag in _has_grown(kind, field, old, new)]
-    return _any([*flags, *(window.spoiled for window in find(is_window, new))])
-
-
-def metrics_of(
-    call: Call, norms: GradientNorms, weights: Mapping[int, Leaf], new: PyTree, known: Measures
-) -> Metrics:
-    old = call.state
-    metrics: Metrics = {"grad_norm": norms.together(known), "skipped": has_skipped(old, new)}
-    if known.rates:
-        metrics["learning_rate"] = known.rates if len(known.rates) > 1 else known.rates[0]
-    if closed := _has_grown(is_window, "windows", old, new):
-        metrics["applied"] = _any(closed + _has_grown(is_window, "skipped_windows", old, new))
-
-    def as_tree(by_path: Norms) -> PyTree:
-        leaves = zip(call.tree.paths, call.tree.leaves, strict=True)
-        zero = jnp.float32(0)
-        return call.tree.build(by_path.get(k, zero) if is_array(x) else None for k, x in leaves)
-
-    if listener.current().per_leaf:
-        metrics["grad_norms"] = as_tree(norms.by_leaf(known))
-        metrics["update_norms"] = as_tree(update_norms(call, weights, new, known.update_norms))
-    return metrics

@@ -1,42 +1,17 @@
 """Finds our transformations, and their states, within any chain."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import optax
 
 from optax_ext._src.chains.listener import Listener, Part, is_heard, listening
-from optax_ext._src.formats.storage import CODES, Storage
+from optax_ext._src.formats.storage import BY_LEAF, CODES, Storage
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.optax_internals import being_mapped
 from optax_ext._src.inputs.trees import PyTree
-from optax_ext._src.optimizers.rules.base import State
-from optax_ext._src.optimizers.settings import BY_LEAF
+from optax_ext._src.state.search import Kind, MasterKeeper, State, find
 from pallas_kernels.task import Arrays
-
-Kind = Callable[[PyTree], bool]
-
-
-def _having(*fields: str) -> Kind:
-    return lambda node: isinstance(node, tuple) and {*fields} <= {*getattr(node, "_fields", ())}
-
-
-is_own = _having("master", "skipped", "tags")
-"""The state of a rule or of `fuse`, both of which can keep masters."""
-is_rule_state = _having("master", "leaf_count")
-is_window = _having("spoiled", "skipped_windows")
-is_weighted = _having("spoiled", "total_weight")
-is_muon = _having("matrices", "others")
-is_scaler = _having("loss_scale", "overflows")
-
-
-def find(kind: Kind, state: PyTree) -> list[State]:
-    """The outermost states of this kind."""
-    return list(filter(kind, jax.tree.leaves(state, is_leaf=kind)))
-
-
-def replace(kind: Kind, function: Callable[[State], State], state: PyTree) -> PyTree:
-    return jax.tree.map(lambda x: function(x) if kind(x) else x, state, is_leaf=kind)
 
 
 def _identity(state: State) -> tuple[int, ...]:
@@ -59,8 +34,8 @@ def mapped_states(owner: object, params: PyTree) -> list[State] | None:
     if jax.tree.leaves(params) or is_heard() or (mapped := being_mapped()) is None:
         return None
     init, state = mapped
-    states = find(is_own, state)
-    _, parts = initialise(is_own, init, params)
+    states = find(MasterKeeper, state)
+    _, parts = initialise(MasterKeeper, init, params)
     # optax.inject_hyperparams builds a new owner each time, and then any state will have to do.
     mine = [x for x, part in zip(states, parts, strict=False) if part and part.owner is owner]
     return mine or states

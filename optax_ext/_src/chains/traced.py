@@ -9,20 +9,19 @@ import jax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.call import Call, applied
-from optax_ext._src.chains.driver import Usage
 from optax_ext._src.chains.listener import Record
 from optax_ext._src.chains.measures import Measures, measures_of
 from optax_ext._src.chains.usage import request_of, usage_in, warn_of_lost_steps
-from optax_ext._src.engine.plan import is_half_array
-from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_array, is_inexact
+from optax_ext._src.engine.plan import Usage
+from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_array, is_half_array, is_inexact
 from pallas_kernels.dispatch import Request
-from pallas_kernels.places import in_device_memory, unfetched
+from pallas_kernels.places import in_device_memory
 from pallas_kernels.tracing.graph import Graph, no_call
 from pallas_kernels.tracing.tracers import standing_for
 from pallas_kernels.tracing.update_tracer import exact_step, leads_from
 
 
-class Stepped(NamedTuple):
+class Outcome(NamedTuple):
     updates: dict[int, Leaf]
     steps: dict[int, Leaf]
     """The updates of 16-bit weights, in float32."""
@@ -35,6 +34,7 @@ class Stepped(NamedTuple):
 class TracedStep:
     """`prepare` turns a tree like the call's gradients into those that its `tx` gets.
 
+    `tx` may be anyone's, so it gets arrays on the device. Ours take them from before that fetch.
     A step that `is_final` runs only on the call's own gradients, and gives no updates. They are
     dropped at once, since before 0.12 JAX drops no result within a `while_loop`.
     """
@@ -54,14 +54,15 @@ class TracedStep:
         *,
         is_final: bool = False,
     ) -> None:
-        self._call = call
+        state, params = in_device_memory((call.state, call.params))
+        self._call = dataclasses.replace(call, state=state, params=params)
         self._prepare = prepare
         self._is_final = is_final
         self._grads = Tree.of(call.grads)
         self._given = self._dense(call.grads)
         self._simply_added: list[int] = []
         self._graph = Graph(self._step, self._given, opens=no_call, prunes=True)
-        self._nodes: Stepped = self._graph.outputs
+        self._nodes: Outcome = self._graph.outputs
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -75,10 +76,10 @@ class TracedStep:
         )
 
     def _dense(self, grads: PyTree) -> dict[int, Leaf]:
-        return {i: unfetched(x) for i, x in enumerate(Tree.of(grads).leaves) if is_inexact(x)}
+        return {i: x for i, x in enumerate(Tree.of(grads).leaves) if is_inexact(x)}
 
     def call_with(self, grads: PyTree) -> Call:
-        return dataclasses.replace(self._call, grads=self._prepare(grads))
+        return dataclasses.replace(self._call, grads=self._prepare(in_device_memory(grads)))
 
     def _note(self, records: list[Record]) -> None:
         """The records themselves hold tracers, which must not outlive their trace."""
@@ -87,8 +88,8 @@ class TracedStep:
         self.moved = {x.path: x.grad is not None for record in records for x in record.moves}
         self.keeps_masters = all(record.owner.keeps_masters for record in records)
 
-    def _step(self, dense: dict[int, Leaf]) -> Stepped:
-        call = self.call_with(self._grads.filled(in_device_memory(dense)))
+    def _step(self, dense: dict[int, Leaf]) -> Outcome:
+        call = self.call_with(self._grads.filled(dense))
         originals = [(x, self._given[i]) for i, x in dense.items() if self._is_final]
         with standing_for(originals):
             recorded = call.update(retraces=listener.current().measures or not self._is_final)
@@ -101,9 +102,9 @@ class TracedStep:
         measures = measures_of(call, recorded, weights)
         if self._is_final:
             added = {i: updates[i] for i in self._simply_added}
-            return Stepped(added, {}, weights, recorded.state, measures)
+            return Outcome(added, {}, weights, recorded.state, measures)
         steps = {i: exact_step(x) for i, x in halves.items()}
-        return Stepped(updates, steps, weights, recorded.state, measures)
+        return Outcome(updates, steps, weights, recorded.state, measures)
 
     def warn_of_lost_steps(self, paths: Container[str]) -> None:
         added = {self._call.tree.paths[i]: self._nodes.updates[i] for i in self._simply_added}
@@ -114,7 +115,7 @@ class TracedStep:
         wanted = self._nodes.weights, self._nodes.state, self._nodes.measures
         return self._graph.evaluate(wanted, given={}, with_effects=True)
 
-    def run(self, grads: PyTree) -> Stepped:
+    def run(self, grads: PyTree) -> Outcome:
         """Nothing is pruned here, or a job would take each of its results for used."""
         return self._graph.replay(self._dense(grads))
 

@@ -1,7 +1,7 @@
-"""What all of this library's transformations have in common."""
+"""Makes an Optax transformation of what each of ours supplies: a fresh state, and `drive`."""
 
+import abc
 import dataclasses
-from collections.abc import Container
 from typing import NamedTuple
 
 import jax
@@ -9,11 +9,13 @@ import optax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.eager import compiled, compiled_with_extra, is_traced
+from optax_ext._src.chains.owner import Owner
 from optax_ext._src.inputs.checks import Number
-from optax_ext._src.inputs.trees import Name, PyTree
-from optax_ext._src.optimizers.settings import Extra, check_weight
+from optax_ext._src.inputs.extra import Extra, check_weight
+from optax_ext._src.inputs.trees import Leaf, PyTree
 from optax_ext._src.state.fresh import near
 from pallas_kernels import places
+from pallas_kernels.places import before_fetch
 from pallas_kernels.tracing import primitive
 from pallas_kernels.tracing.tracers import is_left_to_host
 
@@ -27,42 +29,27 @@ class Driven(NamedTuple):
     """From one that leaves its record to the guard around it, the learning rates."""
 
 
-class Transformation:
-    """Subclasses work on arrays in device memory, and take each update through a `Driver`."""
+def _for_jobs(x: Leaf) -> Leaf:
+    """An array of the state where it is stored, and a counter on the device."""
+    return before_fetch(x) if getattr(x, "ndim", 0) else places.fetched(x)
+
+
+class Transformation(Owner, abc.ABC):
+    """Its two methods get arrays where they are stored, which may be host memory."""
 
     needs_jit: bool = False
     """Whether it traces anew on each call, so that a call outside `jit` has to be compiled."""
-    follows_guards: bool = True
-    """Whether it unscales and skips by itself, as a call's extra arguments ask."""
-    drops_overflows: bool = True
-    """Whether it acts on `Guards.drops_overflow`."""
 
-    @property
-    def aims_at_weights(self) -> bool:
-        """Whether its updates are changes of the weights, rather than a bare direction."""
-        return True
+    @abc.abstractmethod
+    def fresh_state(self, params: PyTree) -> PyTree: ...
 
-    @property
-    def keeps_masters(self) -> bool:
-        """Whether its state shows, by their masters, which weights are 16-bit."""
-        return False
-
-    def unread(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Container[Name]:
-        """The gradients that a guard around it must not count."""
-        return ()
-
-    def rates_at(self, state: PyTree) -> tuple[Number, ...]:
-        """The learning rates of the update that starts from this state, if it can tell."""
-        return ()
-
-    def fresh_state(self, params: PyTree) -> PyTree:
-        raise NotImplementedError
-
+    @abc.abstractmethod
     def drive(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Driven:
-        raise NotImplementedError
+        """One update, through a `Driver`. The new state may lie in any memory."""
 
     def _init(self, params: PyTree) -> PyTree:
-        return near(params, self.fresh_state(places.in_device_memory(params)))
+        params = places.mapped(before_fetch, params)
+        return near(params, self.fresh_state(params))
 
     def init(self, params: PyTree) -> PyTree:
         # Only within one program can arrays in host memory be taken a part at a time.
@@ -73,25 +60,21 @@ class Transformation:
         return state
 
     def _update(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> PyTree:
-        fetched = places.in_device_memory({"grads": grads, "state": state, "params": params})
+        stored = places.mapped(_for_jobs, state)
         if is_traced(state) and is_left_to_host():
             # XLA aborts if it can simplify any of the host's operations to an argument.
-            fetched["state"] = jax.tree.map(places.fenced, fetched["state"])
-        updates, new = self.drive(**fetched, extra=extra)[:2]
-        return places.back_in_memory_of(
-            (updates, new), (grads if params is None else params, state)
-        )
+            stored = jax.tree.map(places.fenced, stored)
+        driven = self.drive(grads, stored, params, extra)
+        return driven.updates, places.back_in_memory_of(driven.state, state)
 
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PyTree]:
         check_weight(state, extra)
-        args = updates, state, params, extra
         needs_jit = self.needs_jit or places.any_on_host(state)
-        is_eager = needs_jit and not is_traced(args) and not primitive.sees_sums()
-        if is_eager:
+        if needs_jit and not is_traced(updates, state, params, extra) and not primitive.sees_sums():
             return compiled_with_extra(self._update, updates, state, params, extra=extra)
-        return self._update(*args)
+        return self._update(updates, state, params, extra)
 
     def for_optax(self) -> optax.GradientTransformationExtraArgs:
         tx = OwnTransformation(self.init, self.update)
@@ -117,8 +100,11 @@ class Wrapper(Transformation):
 class Transparent(Wrapper):
     """A wrapper whose state is that of `tx`."""
 
-    def init(self, params: PyTree) -> PyTree:
+    def fresh_state(self, params: PyTree) -> PyTree:
         return self.tx.init(params)
+
+    def init(self, params: PyTree) -> PyTree:
+        return self.fresh_state(params)
 
     def rates_at(self, state: PyTree) -> tuple[Number, ...]:
         owner = owner_of(self.tx)

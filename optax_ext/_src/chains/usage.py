@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 import jax
 import numpy as np
 
-from optax_ext._src.chains.driver import Usage
 from optax_ext._src.chains.listener import Record
+from optax_ext._src.engine.plan import Usage
 from optax_ext._src.formats.weight import PARAM, UPDATE
 from optax_ext._src.inputs.trees import Name
 from pallas_kernels.dispatch import Request
@@ -23,7 +23,7 @@ def request_of(records: Iterable[Record]) -> Request:
 
 def _is_zero(graph: Graph, node: Node) -> bool:
     node = node.path(REARRANGES)[0]
-    if node.step:
+    if node.maker:
         inside = graph.inside(node)
         return bool(inside) and all(_is_zero(graph, x) for x in inside)
     return not node.aval.ndim and not isinstance(node.value, jax.Array) and not np.any(node.value)
@@ -43,8 +43,8 @@ def _is_flag(node: Node) -> bool:
 def _is_aimed(graph: Graph, node: Node) -> bool:
     """Whether this is an update from one of our jobs that knows the weight, and so its master."""
     node = node.path(REARRANGES)[0]
-    if node.step and node.operation == primitive.NAME:
-        work, _, results = primitive.read(node.params, node.inputs, node.step.outputs)
+    if node.maker and node.operation == primitive.NAME:
+        work, _, results = primitive.read(node.params, node.inputs, node.maker.outputs)
         jobs = zip(work.jobs, results, strict=False)
         return any(PARAM in job.arrays and node is own.get(UPDATE) for job, own in jobs)
     # optax.MultiSteps hands an update on by multiplying it with a flag.

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 import jax
 import jax.numpy as jnp
 
-from optax_ext._src.chains.driver import Usage
-from optax_ext._src.engine.plan import Leaves, is_trainable
-from optax_ext._src.formats.floats import widened
-from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact, is_numeric
+from optax_ext._src.engine.plan import Leaves, Usage
+from optax_ext._src.inputs.dtypes import widened
+from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact, is_numeric, is_trainable
 from optax_ext._src.state.fresh import as_array
+from pallas_kernels.places import fetched
 from pallas_kernels.task import Arrays
 
 
@@ -22,6 +22,7 @@ def wide(x: Leaf) -> Leaf:
 
 def visible(param: Leaf) -> Leaf:
     """Keys and other objects are hidden, and a float8 weight looks like a float32 one."""
+    param = fetched(param)
     if is_inexact(param) and not is_trainable(param):
         return as_array(param).astype(jnp.float32)
     return param if is_numeric(param) else None

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._src.engine.scalars import StepScalars
-from optax_ext._src.formats.floats import widened
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER, PARAM, STEP, UPDATE
+from optax_ext._src.inputs.dtypes import widened
 from pallas_kernels.task import Arrays, Scalars, Tile
 
 GRAD = "grad"

@@ -34,6 +34,7 @@ def stochastic_sum(
     key = functools.reduce(
         step_key, in_device_memory(counters), step_key(seed, jnp.int32(position))
     )
+    weight = in_device_memory(weight)
     index = split_like(strided_index(weight.shape, row_major_strides(weight.shape)), weight)
     exact = weight.astype(jnp.float32) + split_like(step, weight)
     return round_to(exact, weight.dtype, scramble(index + key)).astype(weight.dtype)

@@ -11,12 +11,13 @@ from optax_ext._src.engine import work
 from optax_ext._src.engine.body import GRAD
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Plan
-from optax_ext._src.engine.scalars import StepScalars, next_count, scalar_dtype
-from optax_ext._src.formats.floats import widened
+from optax_ext._src.engine.scalars import StepScalars, scalar_dtype
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.inputs.checks import Number
-from optax_ext._src.optimizers.rules.base import root
-from optax_ext._src.optimizers.settings import Guards
+from optax_ext._src.inputs.dtypes import widened
+from optax_ext._src.inputs.extra import Guards
+from optax_ext._src.state.counts import next_count
+from pallas_kernels.derivatives import root
 from pallas_kernels.dispatch import Request
 from pallas_kernels.task import Arrays, Scalars, Tile
 

@@ -1,6 +1,8 @@
 """Decides what each leaf is, and checks its gradient against its parameter."""
 
 import dataclasses
+from collections.abc import Container
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,12 +10,22 @@ import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
 from optax_ext._src.engine.shardings import told
-from optax_ext._src.formats.floats import is_half, widened
 from optax_ext._src.inputs import row_grad
+from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.row_grad import RowGrad
-from optax_ext._src.inputs.trees import Leaf, Mismatch, PyTree, Tree, is_array, is_inexact
+from optax_ext._src.inputs.trees import (
+    Leaf,
+    Mismatch,
+    Name,
+    PyTree,
+    Tree,
+    is_array,
+    is_inexact,
+    is_trainable,
+)
 from pallas_kernels.sharding import Placement
 from pallas_kernels.task import STATIC, Source
+from pallas_kernels.tracing.origin import origin_of
 
 
 @jax.tree_util.register_dataclass
@@ -99,14 +111,6 @@ def _checked_gradient(
     return grad if is_trainable(grad) else jnp.asarray(grad, dtype)
 
 
-def is_trainable(x: Leaf) -> bool:
-    return is_inexact(x) and jax.typeof(x).dtype.itemsize > 1
-
-
-def is_half_array(x: Leaf) -> bool:
-    return is_array(x) and is_half(jax.typeof(x).dtype)
-
-
 def _update_dtype(grad: Leaf, dtype: np.dtype) -> np.dtype:
     """The gradient's dtype, which Optax's wrappers expect, if it can hold an update."""
     if not is_trainable(values_of(grad)):
@@ -159,3 +163,29 @@ def plan_leaves(
             placement=_placement(homes[position], shardings.get(path), path),
         )
     return Leaves(tree, has_params, given, homes, plans)
+
+
+class Usage(NamedTuple):
+    """What a wrapped transformation does without."""
+
+    unread: Container[Name] = ()
+    """The gradients that it never reads."""
+    frozen: Container[Name] = ()
+    """Among those, the leaves that it never moves."""
+
+
+def trained_plans(leaves: Leaves, usage: Usage, *, normed: bool) -> list[Plan]:
+    """The plans of the leaves that can move, with each gradient taken at its origin."""
+    plans = []
+    for position, plan in leaves.plans.items():
+        name = leaves.tree.names[position]
+        grad = None if name in usage.unread else plan.grad
+        if plan.dtype.itemsize == 1 and grad is not None:
+            raise TypeError(
+                f"Parameter {plan.path} is {plan.dtype}, too narrow to train. "
+                "Use bfloat16, or pass None as its gradient to leave it alone."
+            )
+        if plan.dtype.itemsize > 1 and name not in usage.frozen:
+            array, factor, source = origin_of(grad, is_read_twice=normed)
+            plans.append(dataclasses.replace(plan, grad=array, grad_factor=factor, source=source))
+    return plans

@@ -8,9 +8,9 @@ from optax_ext._src.engine import work
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Plan
 from optax_ext._src.engine.scalars import StepScalars
-from optax_ext._src.formats.floats import widened
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER
+from optax_ext._src.inputs.dtypes import widened
 from pallas_kernels.dispatch import Request
 from pallas_kernels.sharding import Placement
 from pallas_kernels.task import Arrays, Body, Scalars, Tile

@@ -6,7 +6,6 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from optax_ext._src.formats.bits import scramble, stream
 from pallas_kernels.task import Arrays, Scalars, Tile
@@ -15,9 +14,6 @@ T = TypeVar("T")
 
 INDEX = "index"
 """An operand that gives each element's position, where the tile cannot."""
-
-_LARGEST_COUNT = 2**31 - 1
-_NOISE_PERIOD = 2**16
 
 
 class StepScalars(NamedTuple):
@@ -86,14 +82,6 @@ class StepScalars(NamedTuple):
         """A number for each element, which grows by one in each step."""
         assert self.noise_phase is not None
         return stream(self._keyed_index(operands, tile), 1) + self.noise_phase
-
-
-def next_count(count: jax.Array, *, seeds_noise: bool = False) -> jax.Array:
-    """Stops at the int32 limit. Noise must not stop, so a count that seeds it circles there."""
-    following = jnp.asarray(optax.safe_increment(count))
-    if seeds_noise:
-        return jnp.where(count == _LARGEST_COUNT, count - (_NOISE_PERIOD - 1), following)
-    return following
 
 
 def step_key(seed: np.uint32 | jax.Array, count: jax.Array) -> jax.Array:

@@ -1,7 +1,6 @@
 """Passes arrays that lie in host memory through the device, a layer or a leaf at a time.
 
-The rest of the library sees such an array fetched whole. A job takes it from before that fetch, and
-writes its result to the host. JAX then drops each fetch that nothing else reads.
+A job takes such an array as it is, and writes the result that replaces it to the host too.
 """
 
 import dataclasses
@@ -17,34 +16,30 @@ from optax_ext._src.engine.job import Job
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import PyTree
 from pallas_kernels import places
-from pallas_kernels.sharding import Placement
+from pallas_kernels.sharding import is_stack
 from pallas_kernels.task import Arrays
 
-Perform = Callable[[Job, jax.Array | None], Arrays]
-"""Runs a job whose arrays are on the device. It gets the layer that they were cut from, if any."""
+Perform = Callable[[list[int], list[Job], jax.Array | None], list[Arrays]]
+"""Runs jobs on the device. It gets their numbers, and the layer that they were cut from, if any."""
 
 _FEWEST_ALONE = 2**12
-_MOST_LAYERS = 256
 
 
-def is_streamed(job: Job) -> bool:
+def _is_streamed(job: Job) -> bool:
     """Small leaves are fetched all at once instead."""
     return places.any_on_host(job) and any(x.size >= _FEWEST_ALONE for x in jax.tree.leaves(job))
-
-
-def is_stack(shape: tuple[int, ...], placement: Placement) -> bool:
-    return len(shape) > 2 and 1 < shape[0] <= _MOST_LAYERS and not any(placement.spec[:1])
 
 
 def against_layers(job: Job) -> str | None:
     """Why a streamed job needs its whole leaf on the device."""
     if not is_stack(job.plan.shape, job.plan.placement):
-        return "it is no stack of layers along a first axis that each device holds whole"
+        return "it is no stack of layers, or its layers are split over devices"
     if isinstance(job.plan.grad, RowGrad):
         return "its gradient is a RowGrad"
     return "per_leaf=True reads it whole" if UPDATE_NORM in job.results else None
 
 
+@jax.named_scope("optax_ext_fetch")
 def layer_of(tree: PyTree, layer: jax.Array | int) -> PyTree:
     """That layer of each array, on the device. It keeps its first axis, of length 1."""
 
@@ -79,10 +74,10 @@ def cut_out(job: Job) -> Job:
     return dataclasses.replace(job, plan=plan, in_one_layer=False, is_cut_out=True)
 
 
-def _by_layers(job: Job, perform: Perform) -> Arrays:
-    layers = job.plan.shape[0]
+def _by_layers(number: int, job: Job, perform: Perform) -> Arrays:
+    """Each layer's arrays go into their stacks, and its scalars are added up."""
     first = layer_of(job, 0)
-    types = jax.eval_shape(lambda: perform(cut_out(first), jnp.int32(0)))
+    (types,) = jax.eval_shape(lambda: perform([number], [cut_out(first)], jnp.int32(0)))
 
     def stack(name: str) -> jax.Array:
         if name in job.arrays:
@@ -90,44 +85,38 @@ def _by_layers(job: Job, perform: Perform) -> Arrays:
         like = places.fetched(next(x for x in jax.tree.leaves(job) if x.shape == job.plan.shape))
         return places.split_like(jnp.zeros_like(like, types[name].dtype), like)
 
-    def update(carry: tuple[Arrays, Job], numbers: tuple[jax.Array, jax.Array]) -> PyTree:
+    def run_layer(carry: tuple[Arrays, Job], numbers: tuple[jax.Array, jax.Array]) -> PyTree:
         stacks, current = carry
         layer, next_layer = numbers
-        latest = dataclasses.replace(
-            job, arrays={k: stacks.get(k, x) for k, x in job.arrays.items()}
-        )
-        following = layer_of(latest, next_layer)
-        results = perform(cut_out(current), layer)
+        arrays = {name: stacks.get(name, x) for name, x in job.arrays.items()}
+        following = layer_of(dataclasses.replace(job, arrays=arrays), next_layer)
+        (results,) = perform([number], [cut_out(current)], layer)
         # Unless it is certain that a stack is read before it is written, XLA copies it.
         following, results = places.fenced((following, results))
-        return (with_layer(stacks, results, layer), following), None
+        written = {name: results.pop(name) for name in stacks}
+        return (with_layer(stacks, written, layer), following), results
 
-    stacks = {name: stack(name) for name in job.results}
-    return lax.scan(update, (stacks, first), layers_and_next(layers))[0][0]
+    stacks = {name: stack(name) for name, x in types.items() if x.ndim}
+    (stacks, _), terms = lax.scan(run_layer, (stacks, first), layers_and_next(job.plan.shape[0]))
+    return stacks | jax.tree.map(jnp.sum, terms)
 
 
-def update(jobs: Sequence[Job], perform: Sequence[Perform]) -> list[Arrays]:
+def through_device(jobs: Sequence[Job], perform: Perform) -> list[Arrays]:
     """Each job's results, in the memory of the arrays that they replace."""
-    results: list[Arrays] = []
-    for job, own in zip(jobs, perform, strict=True):
-        if len(results) > 1:  # A leaf is fetched while the one before it is updated, and no sooner.
-            job, results[-2] = places.fenced((job, results[-2]))
-        whole = against_layers(job)
-        written = own(places.in_device_memory(job), None) if whole else _by_layers(job, own)
-        results.append(places.back_in_memory_of(written, job.arrays))
-    return results
-
-
-def total(jobs: Sequence[Job], perform: Perform) -> list[Arrays]:
-    """Each job's sums."""
-    sums: list[Arrays] = []
-    for job in jobs:
-        if len(sums) > 1:
-            job, sums[-2] = places.fenced((job, sums[-2]))
+    results: dict[int, Arrays] = {}
+    streamed = [number for number, job in enumerate(jobs) if _is_streamed(job)]
+    for turn, number in enumerate(streamed):
+        job = jobs[number]
+        if turn > 1:  # A leaf is fetched while the one before it is updated, and no sooner.
+            earlier = streamed[turn - 2]
+            job, results[earlier] = places.fenced((job, results[earlier]))
         if against_layers(job):
-            sums.append(perform(places.in_device_memory(job), None))
+            (written,) = perform([number], [places.in_device_memory(job)], None)
         else:
-            layers = jnp.arange(job.plan.shape[0], dtype=jnp.int32)
-            each = lax.map(lambda i, job=job: perform(cut_out(layer_of(job, i)), i), layers)
-            sums.append(jax.tree.map(jnp.sum, each))
-    return sums
+            written = _by_layers(number, job, perform)
+        results[number] = places.back_in_memory_of(written, job.arrays)
+    if rest := [number for number in range(len(jobs)) if number not in results]:
+        together = perform(rest, places.in_device_memory([jobs[number] for number in rest]), None)
+        for number, written in zip(rest, together, strict=True):
+            results[number] = places.back_in_memory_of(written, jobs[number].arrays)
+    return [results[number] for number in range(len(jobs))]

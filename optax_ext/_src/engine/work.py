@@ -6,7 +6,7 @@ Each is performed once JAX lowers it, by making a backend's task of each device'
 import collections
 import dataclasses
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -20,7 +20,8 @@ from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.scalars import StepScalars, scalar_dtype
 from optax_ext._src.engine.shardings import check_split_is_known
 from optax_ext._src.formats.bits import scramble, stream
-from pallas_kernels import dispatch, places, sharding
+from optax_ext._src.inputs.trees import PyTree
+from pallas_kernels import dispatch, sharding
 from pallas_kernels.dispatch import Request
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Task, add, wrap_int32
@@ -31,25 +32,25 @@ from pallas_kernels.xla.ordering import true_after
 Names = Sequence[Collection[str]]
 
 
-def _unfetched(job: Job) -> Job:
-    return job if job.is_cut_out else jax.tree.map(places.unfetched, job)
-
-
+@jax.named_scope("optax_ext_update")
 def run(
     jobs: Sequence[Job], step: StepScalars, request: Request, *, after: Sequence[jax.Array] = ()
 ) -> list[Arrays]:
-    """Each job's results. Work on one layer starts only once the arrays in `after` are known."""
+    """Each job's results, in the memory of the arrays that they replace.
+
+    Work on one layer starts only once the arrays in `after` are known.
+    """
     for job in (job for job in jobs if UPDATE_NORM in job.results):
         _check_can_be_summed(job)
-    work = Updating(list(map(_unfetched, jobs)), step, list(after))
-    return places.in_device_memory(primitive.stage(work, request))
+    return primitive.stage(Updating(list(jobs), step, list(after)), request)
 
 
+@jax.named_scope("optax_ext_norm")
 def total(jobs: Sequence[Job], request: Request) -> Arrays:
     """The sum of each result over all elements of one or more jobs."""
     for job in jobs:
         _check_can_be_summed(job)
-    return primitive.stage(Summing(list(map(_unfetched, jobs))), request)[0]
+    return primitive.stage(Summing(list(jobs)), request)[0]
 
 
 def _check_can_be_summed(job: Job) -> None:
@@ -68,58 +69,36 @@ class Updating:
         return dataclasses.replace(self, jobs=jobs), [job.results for job in jobs]
 
     def perform(self, request: Request, target: Target) -> list[Arrays]:
-        def on_device(number: int, job: Job, layer: jax.Array | None) -> Arrays:
-            step = self.step.of_jobs([number])._replace(layer=layer)
-            return Updating([job], step, [])._on_device(request, target)[0]
+        def on_device(numbers: list[int], jobs: list[Job], layer: jax.Array | None) -> list[Arrays]:
+            step = self.step if len(jobs) == len(self.jobs) else self.step.of_jobs(numbers)
+            step = _for_each_job(step if layer is None else step._replace(layer=layer), jobs)
+            if step.layer is not None:
+                step = step._replace(layer=xla.after(target, step.layer, self.after))
+            function = functools.partial(_update_shards, request=request)
+            results = _on_shards(function, jobs, step, target, out_specs=_specs_of_results)
+            merged = collections.ChainMap(*results)
+            return [job.split_like_operands(merged[number]) for number, job in enumerate(jobs)]
 
-        streamed = [i for i, job in enumerate(self.jobs) if streaming.is_streamed(job)]
-        results = streaming.update(
-            [self.jobs[i] for i in streamed], [functools.partial(on_device, i) for i in streamed]
-        )
-        by_number = dict(zip(streamed, results, strict=True))
-        if rest := [i for i in range(len(self.jobs)) if i not in by_number]:
-            jobs = [self.jobs[i] for i in rest]
-            step = self.step.of_jobs(rest) if streamed else self.step
-            fetched = Updating(places.in_device_memory(jobs), step, self.after)
-            results = fetched._on_device(request, target)
-            homes = [job.arrays for job in jobs]
-            by_number.update(zip(rest, places.back_in_memory_of(results, homes), strict=True))
-        return [by_number[number] for number in range(len(self.jobs))]
+        return streaming.through_device(self.jobs, on_device)
 
-    def _on_device(self, request: Request, target: Target) -> list[Arrays]:
-        step = self._for_each_job()
-        if step.layer is not None:
-            step = step._replace(layer=xla.after(target, step.layer, self.after))
-        results: dict[int, Arrays] = {}
-        for group in _by_mesh(self.jobs):
-            placement = group[min(group)].runs_on
-            local = target.on_shards(placement.needs_shard_map)
-            results |= sharding.on_shards(
-                functools.partial(_update_shards, request=request, target=local),
-                placement,
-                args=(group, step),
-                in_specs=({number: job.specs() for number, job in group.items()}, PartitionSpec()),
-                out_specs={number: job.specs_of(job.results) for number, job in group.items()},
-            )
-        return [job.split_like_operands(results[number]) for number, job in enumerate(self.jobs)]
 
-    def _for_each_job(self) -> StepScalars:
-        """The scalars, with each job's own factor on its gradient and its own key for noise."""
-        plans = [job.plan for job in self.jobs]
-        dtype = scalar_dtype(plan.dtype for plan in plans)
-        step = self.step.times_each([plan.grad_factor for plan in plans], dtype)
-        if step.noise_key is None or not any(job.noisy for job in self.jobs):
-            return step._replace(noise_key=None, noise_phase=None)
-        positions = np.array([plan.position for plan in plans], np.int32)
-        keys = scramble(step.noise_key + positions)
-        if step.noise_phase is not None:  # A counter starts from key + index, so cancel the key.
-            offsets = stream(scramble(jnp.asarray(positions)) - keys, 1)
-            step = step._replace(noise_phase=step.noise_phase + offsets)
-        if step.layer is not None and any(job.is_cut_out for job in self.jobs):
-            # The noise hashes key + index, so this gives a layer its indices in the whole leaf.
-            sizes = [x.runs_on.strides(x.local_shape)[0] * x.is_cut_out for x in self.jobs]
-            keys += step.layer * np.array(list(map(wrap_int32, sizes)), np.int32)
-        return step._replace(noise_key=keys)
+def _for_each_job(step: StepScalars, jobs: Sequence[Job]) -> StepScalars:
+    """The scalars, with each job's own factor on its gradient and its own key for noise."""
+    plans = [job.plan for job in jobs]
+    dtype = scalar_dtype(plan.dtype for plan in plans)
+    step = step.times_each([plan.grad_factor for plan in plans], dtype)
+    if step.noise_key is None or not any(job.noisy for job in jobs):
+        return step._replace(noise_key=None, noise_phase=None)
+    positions = np.array([plan.position for plan in plans], np.int32)
+    keys = scramble(step.noise_key + positions)
+    if step.noise_phase is not None:  # A counter starts from key + index, so cancel the key.
+        offsets = stream(scramble(jnp.asarray(positions)) - keys, 1)
+        step = step._replace(noise_phase=step.noise_phase + offsets)
+    if step.layer is not None and any(job.is_cut_out for job in jobs):
+        # The noise hashes key + index, so this gives a layer its indices in the whole leaf.
+        sizes = [x.runs_on.strides(x.local_shape)[0] * x.is_cut_out for x in jobs]
+        keys += step.layer * np.array(list(map(wrap_int32, sizes)), np.int32)
+    return step._replace(noise_key=keys)
 
 
 @jax.tree_util.register_dataclass
@@ -131,39 +110,45 @@ class Summing:
         return self, [self.jobs[0].results]
 
     def perform(self, request: Request, target: Target) -> list[Arrays]:
-        streamed = list(filter(streaming.is_streamed, self.jobs))
-        rest = places.in_device_memory([x for x in self.jobs if not streaming.is_streamed(x)])
-        sums = streaming.total(
-            streamed, lambda job, _: add(Summing([job])._on_device(request, target))
-        )
-        return [add([*sums, *Summing(rest)._on_device(request, target)])]
+        def on_device(numbers: list[int], jobs: list[Job], layer: jax.Array | None) -> list[Arrays]:
+            function = functools.partial(_add_up_shards, request=request)
+            sums = _on_shards(function, jobs, None, target, out_specs=lambda _: PartitionSpec())
+            return [add(sums), *[{}] * (len(jobs) - 1)]
 
-    def _on_device(self, request: Request, target: Target) -> list[Arrays]:
-        sums = []
-        for group in _by_mesh(self.jobs):
-            placement = group[min(group)].runs_on
-            local = target.on_shards(placement.needs_shard_map)
-            sums.append(
-                sharding.on_shards(
-                    functools.partial(_add_up_shards, request=request, target=local),
-                    placement,
-                    args=[group],
-                    in_specs=[{number: job.specs() for number, job in group.items()}],
-                    out_specs=PartitionSpec(),
-                )
-            )
-        return sums
+        return [add([x for x in streaming.through_device(self.jobs, on_device) if x])]
 
 
-def _by_mesh(jobs: Sequence[Job]) -> list[dict[int, Job]]:
-    """The jobs, by their numbers, in groups that can share one call of `on_shards`."""
+def _specs_of_results(jobs: dict[int, Job]) -> PyTree:
+    return {number: job.specs_of(job.results) for number, job in jobs.items()}
+
+
+def _on_shards(
+    function: Callable[..., PyTree],
+    jobs: Sequence[Job],
+    step: StepScalars | None,
+    target: Target,
+    *,
+    out_specs: Callable[[dict[int, Job]], PyTree],
+) -> list[PyTree]:
+    """Calls `function` on the shards of each group of jobs that share a mesh, by their numbers."""
     groups = collections.defaultdict[object, dict[int, Job]](dict)
     for number, job in enumerate(jobs):
         groups[job.runs_on.mesh, job.runs_on.needs_shard_map][number] = job
-    return list(groups.values())
+    results = []
+    for group in groups.values():
+        placement = group[min(group)].runs_on
+        own = sharding.on_shards(
+            functools.partial(function, target=target.on_shards(placement.needs_shard_map)),
+            placement,
+            args=(group, step),
+            in_specs=({number: job.specs() for number, job in group.items()}, PartitionSpec()),
+            out_specs=out_specs(group),
+        )
+        results.append(own)
+    return results
 
 
-def _add_up_shards(jobs: dict[int, Job], request: Request, target: Target) -> Arrays:
+def _add_up_shards(jobs: dict[int, Job], _: None, request: Request, target: Target) -> Arrays:
     by_axes = collections.defaultdict(list)
     for job in jobs.values():
         by_axes[job.runs_on.splitting_axes].append(job.task(0, target)[0])

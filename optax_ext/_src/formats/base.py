@@ -1,5 +1,6 @@
 """What every storage format provides."""
 
+from collections.abc import Hashable
 from typing import NamedTuple, Protocol
 
 import jax
@@ -35,6 +36,16 @@ class SlotFormat(Protocol):
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded: ...
 
 
+class HasSlots(Hashable, Protocol):
+    """What the choice of formats needs to know of a rule."""
+
+    @property
+    def slots(self) -> tuple["Slot", ...]: ...
+
+    @property
+    def couples_complex_parts(self) -> bool: ...
+
+
 class MasterFormat(Protocol):
     """How the digits that a 16-bit weight lacks are stored. Weights come and go as float32."""
 
@@ -49,3 +60,17 @@ class MasterFormat(Protocol):
 
     def encode(self, exact: jax.Array, noise: Noise) -> tuple[jax.Array, jax.Array]:
         """The weight, and what is stored beside it."""
+
+
+class Slot(NamedTuple):
+    """One array of state for each parameter. Formats choose a code from these facts alone."""
+
+    name: str
+    signed: bool
+    """Whether it can be negative."""
+    bounded_by: str | None = None
+    """For a signed slot, the slot whose root gives its size, if there is one."""
+    is_maximum: bool = False
+    """A running maximum would keep every upward error of stochastic rounding, so it gets none."""
+    added_to: str | None = None
+    """For an unsigned slot, a scalar that the rule adds wherever it reads it."""

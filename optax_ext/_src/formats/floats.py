@@ -8,16 +8,8 @@ import numpy as np
 
 from optax_ext._src.formats.base import Encoded, MaybeArray
 from optax_ext._src.formats.bits import Noise, round_to
+from optax_ext._src.inputs.dtypes import widened
 from pallas_kernels.task import Tile
-
-
-def is_half(dtype: np.dtype) -> bool:
-    return dtype in (jnp.bfloat16, jnp.float16)
-
-
-def widened(dtype: np.dtype) -> np.dtype:
-    """The dtype that arithmetic on this one is done in."""
-    return jnp.dtype("float32") if dtype.itemsize < 4 else dtype
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._src.formats.base import MaybeArray, SlotFormat
+from optax_ext._src.formats.base import HasSlots, MaybeArray, Slot, SlotFormat
 from optax_ext._src.formats.bits import Noise, stream
-from optax_ext._src.formats.floats import Floats, widened
+from optax_ext._src.formats.floats import Floats
 from optax_ext._src.formats.log_codes import LogCodes
 from optax_ext._src.formats.nibble_codes import OctaveCodes, StepCodes
 from optax_ext._src.formats.ratio_codes import RatioCodes
 from optax_ext._src.formats.weight import MASTER, WeightFormat
-from optax_ext._src.optimizers.rules.base import Rule, Slot
+from optax_ext._src.inputs.dtypes import widened
 from pallas_kernels.task import Arrays, Scalars, Tile, blocks_shape
 
 CODES = ("int8", "int4")
@@ -139,7 +139,7 @@ class Storage:
 
     def formats(
         self,
-        rule: Rule,
+        rule: HasSlots,
         shape: tuple[int, ...],
         dtype: np.dtype,
         path: str,
@@ -158,7 +158,7 @@ class Storage:
         return _formats(self, rule, self.weight_formats(dtype, path).weight, coded)
 
 
-def _slot_format(rule: Rule, slot: Slot, name: str | None, dtype: np.dtype) -> SlotFormat:
+def _slot_format(rule: HasSlots, slot: Slot, name: str | None, dtype: np.dtype) -> SlotFormat:
     asked = widened(dtype) if name is None else jax.dtypes.canonicalize_dtype(name)
     if dtype.kind == "c":
         is_real = rule.couples_complex_parts and not slot.signed
@@ -171,7 +171,7 @@ def _slot_format(rule: Rule, slot: Slot, name: str | None, dtype: np.dtype) -> S
 
 
 @functools.lru_cache(maxsize=1024)
-def _formats(storage: Storage, rule: Rule, weight: WeightFormat, coded: bool) -> Formats:
+def _formats(storage: Storage, rule: HasSlots, weight: WeightFormat, coded: bool) -> Formats:
     usual, dtype = storage.state_dtype, weight.dtype
     usual = (
         None
@@ -183,3 +183,7 @@ def _formats(storage: Storage, rule: Rule, weight: WeightFormat, coded: bool) ->
     formats = ((x, _slot_format(rule, x, names.get(x.name) or usual, dtype)) for x in slots)
     shared_array = rule.slots[0].name if usual == "int4" else None
     return Formats(weight, tuple(formats), storage.stochastic, shared_array)
+
+
+BY_LEAF = "by_leaf"
+"""The `state_dtype` of a storage that stands for several."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from optax_ext._src.formats.base import MasterFormat, MaybeArray
 from optax_ext._src.formats.bits import Noise, round_to, straight_through
-from optax_ext._src.formats.floats import is_half, widened
 from optax_ext._src.formats.master_bits import MasterBits
 from optax_ext._src.formats.master_copy import MasterCopy
+from optax_ext._src.inputs.dtypes import is_half, widened
 from pallas_kernels.task import Arrays
 
 PARAM, MASTER, UPDATE = "param", "master", "update"

@@ -13,8 +13,6 @@ import optax
 Factory = TypeVar("Factory", bound=Callable[..., object])
 
 _TREE_OPTIONS = {"mask", "weight_decay_mask", "lr_scale", "state_dtype", "matrices", "shardings"}
-DIMENSION_NUMBERS: Any = getattr(optax.contrib, "MuonDimensionNumbers", ())
-"""For `isinstance`. Optax 0.2.5 has no such class."""
 
 
 def being_mapped() -> tuple[optax.TransformInitFn, Any] | None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optax_ext._src.formats.floats import widened
+from optax_ext._src.inputs.dtypes import widened
 
 
 class RowGrad(NamedTuple):

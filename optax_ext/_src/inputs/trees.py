@@ -11,7 +11,8 @@ import numpy as np
 import optax
 
 from optax_ext._src.inputs.boxes import is_flax_box, unwrapped
-from optax_ext._src.inputs.optax_internals import DIMENSION_NUMBERS, as_given
+from optax_ext._src.inputs.dtypes import is_half
+from optax_ext._src.inputs.optax_internals import as_given
 from optax_ext._src.inputs.row_grad import RowGrad
 
 PyTree = Any
@@ -24,7 +25,7 @@ class Mismatch(ValueError):
 
 
 def _is_leaf(x: PyTree) -> bool:
-    return x is None or isinstance(x, (RowGrad, DIMENSION_NUMBERS))
+    return x is None or isinstance(x, (RowGrad, optax.contrib.MuonDimensionNumbers))
 
 
 def _is_absent(x: PyTree) -> bool:
@@ -200,3 +201,11 @@ class Tree:
 
 def float_leaves(tree: PyTree) -> dict[Name, Leaf]:
     return {name: x for name, x in Tree.of(tree).by_name.items() if is_inexact(x)}
+
+
+def is_trainable(x: Leaf) -> bool:
+    return is_inexact(x) and jax.typeof(x).dtype.itemsize > 1
+
+
+def is_half_array(x: Leaf) -> bool:
+    return is_array(x) and is_half(jax.typeof(x).dtype)

@@ -9,8 +9,8 @@ import numpy as np
 from optax_ext._src.formats.storage import Formats, Storage, scale_name
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.trees import PyTree, is_array
-from optax_ext._src.optimizers.rules.base import State
 from optax_ext._src.state.fields import CALL_INIT
+from optax_ext._src.state.search import State
 from pallas_kernels.task import Arrays
 
 

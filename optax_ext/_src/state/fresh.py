@@ -7,7 +7,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._src.engine.streaming import is_stack
 from optax_ext._src.formats.storage import Formats, is_scale
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
@@ -18,9 +17,8 @@ from pallas_kernels.places import (
     in_memory_of,
     is_concrete,
     is_on_host,
-    unfetched,
 )
-from pallas_kernels.sharding import Placement, on_shards
+from pallas_kernels.sharding import Placement, is_stack, on_shards
 from pallas_kernels.task import Arrays
 from pallas_kernels.xla.whole import block_max
 
@@ -36,16 +34,14 @@ def zeros_from(like: jax.Array, dtype: np.dtype) -> jax.Array:
 
 def made_near(param: Leaf, make: Callable[[jax.Array], PyTree], source: jax.Array) -> PyTree:
     """`make(source)`, which for a stack in host memory goes there a layer at a time."""
-    home = unfetched(param)
-    is_alike = is_on_host(home) and source.shape == home.shape and not is_concrete(source)
-    if not is_alike or not is_stack(home.shape, Placement.of(home)):
-        return make(source)
+    is_alike = is_on_host(param) and source.shape == param.shape and not is_concrete(source)
+    if not is_alike or not is_stack(param.shape, Placement.of(param)):
+        return make(in_device_memory(source))
 
     def of_layer(layer: jax.Array) -> PyTree:
         return jax.device_put(make(in_device_memory(layer)), jax.memory.Space.Host)
 
-    stacks = jax.lax.map(of_layer, unfetched(source))
-    return in_device_memory(jax.device_put(stacks, jax.memory.Space.Host))
+    return jax.device_put(jax.lax.map(of_layer, source), jax.memory.Space.Host)
 
 
 def fresh_leaf(formats: Formats, param: jax.Array) -> Arrays:
@@ -86,16 +82,12 @@ def near(params: PyTree, state: PyTree) -> PyTree:
             x = jax.device_put(x, jax.NamedSharding(mesh, jax.P()))
         if owner is None or not jnp.ndim(x):
             return x
-        if not is_on_host(unfetched(x)):
+        if not is_on_host(x):
             x = made_near(tree.leaves[owner], lambda layer: layer, x)
         return in_memory_of(x, tree.leaves[owner])
 
     arrays, structure = jax.tree.flatten(state)
     return jax.tree.unflatten(structure, map(place, arrays, tree.owners(state)))
-
-
-def zero(dtype: str = "int32") -> jax.Array:
-    return jnp.zeros((), dtype)
 
 
 def fresh_tags(tags: Mapping[str, str]) -> Arrays | None:

@@ -12,15 +12,14 @@ from jax.sharding import AbstractMesh, Sharding
 from optax_ext._src.chains.call import accepted, applied
 from optax_ext._src.engine import streaming
 from optax_ext._src.engine.job import Job
-from optax_ext._src.engine.plan import is_trainable
 from optax_ext._src.engine.work import Updating
 from optax_ext._src.inputs import checks
-from optax_ext._src.inputs.trees import PyTree, Tree, is_array, is_inexact
+from optax_ext._src.inputs.trees import PyTree, Tree, is_array, is_inexact, is_trainable
 from optax_ext._src.steps.report import LeafReport, Report
 from optax_ext._src.steps.step import step
 from optax_ext._src.steps.value_and_step.execution import execute
 from optax_ext._src.steps.value_and_step.plan import EarlyPlan, Timing
-from optax_ext._src.steps.value_and_step.training_graph import StepTrace
+from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
 from pallas_kernels import places, trust
 from pallas_kernels.dispatch import Choice, foresee
 from pallas_kernels.sharding import Placement
@@ -67,7 +66,8 @@ def _choice(
     if job.note:
         choice = Choice(choice.backend, f"{choice.reason}; {job.note}")
     if placement != job.plan.placement:
-        return Choice(choice.backend, "its shards cut through blocks of 32 along the last axis")
+        reason = "its codes need each device's share of the last axis to be a multiple of 32 wide"
+        return Choice(choice.backend, reason)
     if job.is_applied_later:
         return Choice(choice.backend, f"its update is applied in a second pass; {choice.reason}")
     return choice
@@ -81,14 +81,15 @@ def _fetches(graph: Graph, tree: Tree) -> dict[str, str]:
             if job.is_cut_out or places.any_on_host(job):
                 reason = None if job.is_cut_out else streaming.against_layers(job)
                 fetches[job.plan.path] = f"whole, as {reason}" if reason else "a layer at a time"
-    fetched = {x for step in graph.steps if step.equation.name == "device_put" for x in step.inputs}
+    fetched = {
+        x for own in graph.operations if own.equation.name == "device_put" for x in own.inputs
+    }
     params, state = graph.inputs
     weights = enumerate(Tree.of(params).leaves)
     for position, node in (*weights, *zip(tree.owners(state), jax.tree.leaves(state), strict=True)):
         if position is not None and node in fetched and places.is_on_host(node.aval):
             fetches[tree.paths[position]] = (
-                "whole, as more reads it than this library's elementwise updates and the scans of "
-                "value_and_step"
+                "whole, as the loss reads it outside a scan, or its optimizer is not elementwise"
             )
     return fetches
 
@@ -208,7 +209,7 @@ def explain(
         if loss_of is None or through == "update":
             return update((gradient_of or _as_gradients)(places.in_device_memory(params)))
         backward = jax.value_and_grad(loss_of)
-        trace = StepTrace(lambda: backward(places.in_device_memory(params)), update)
+        trace = TrainingGraph(lambda: backward(places.in_device_memory(params)), update)
         plan = EarlyPlan(trace)
         timings[:] = map(plan.timing, plan.paths)
         return execute(trace, plan)

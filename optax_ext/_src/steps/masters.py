@@ -1,93 +1,22 @@
 """Reads and writes the master weights of any chain."""
 
 import functools
-from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax.typing import ArrayLike
 
-from optax_ext._src.chains.parts import find, is_own, is_rule_state, replace
-from optax_ext._src.formats.floats import is_half
-from optax_ext._src.formats.weight import PARAM, WeightFormat, read_exact
-from optax_ext._src.inputs.boxes import is_filler, unwrapped
-from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, float_leaves, is_array, is_inexact
-from optax_ext._src.optimizers.rules.base import State
+from optax_ext._src.formats.weight import PARAM, WeightFormat
+from optax_ext._src.inputs.boxes import unwrapped
+from optax_ext._src.inputs.dtypes import is_half
+from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
 from optax_ext._src.state.fields import by_name
+from optax_ext._src.state.fresh_entries import FreshEntries
+from optax_ext._src.state.masters import read_masters, stored_masters, with_masters
 from pallas_kernels.places import in_device_memory, placed_like, unshared
-from pallas_kernels.tracing.graph import HANDS_ON, Graph
 
 _write = jax.jit(functools.partial(WeightFormat.write, noise=None), static_argnums=0)
-_beside = jax.jit(WeightFormat.master_beside, static_argnums=0)
-
-
-class FreshEntries:
-    """What a trace of `tx.init` shows about the arrays of its state, by their names."""
-
-    def __init__(self, tx: optax.GradientTransformation, params: PyTree) -> None:
-        tree = Tree.of(params)
-        weights = {i: x for i, x in enumerate(tree.leaves) if is_inexact(x)}
-        graph = Graph(lambda weights: tx.init(tree.filled(weights)), weights)
-        positions = {node: position for position, node in graph.inputs[0].items()}
-        nodes = {k: node for k, node in Tree.of(graph.outputs).by_name.items() if node is not None}
-        self.like_parameter: dict[Name, tuple[int, Leaf]] = {}
-        """For those that belong to a parameter and have its shape, its position and their type."""
-        self.copies: dict[Name, int] = {}
-        """For those that start as a copy of a parameter, its position."""
-        for (name, node), owner in zip(nodes.items(), tree.owners(graph.outputs), strict=True):
-            if owner is not None and node.aval.shape == np.shape(tree.leaves[owner]):
-                self.like_parameter[name] = owner, node.aval
-            if (source := node.path(HANDS_ON | {"device_put"})[0]) in positions:
-                self.copies[name] = positions[source]
-
-
-def stored_masters(state: PyTree) -> dict[Name, jax.Array]:
-    """If several transformations keep a leaf's master, the last one's counts."""
-    return {k: x for own in find(is_own, state) for k, x in by_name(own.master).items()}
-
-
-def check_one_keeper(state: PyTree) -> None:
-    """The later of two masters of a leaf would silently undo the earlier."""
-    states = find(is_own, state)
-    for fused in (own for own in states if not is_rule_state(own)):
-        others = stored_masters([own for own in states if own is not fused])
-        if twice := stored_masters(fused).keys() & others.keys():
-            raise ValueError(
-                f"Two layers of tx keep master weights for {min(twice)}. Wrap the whole chain in "
-                "one optax_ext.fuse, or pass master_weights=None to all but the last."
-            )
-
-
-def read_masters(state: PyTree, params: PyTree) -> dict[Name, jax.Array]:
-    """The exact weight of each leaf that has a master."""
-    weights = float_leaves(params)
-    exact = {}
-    for name, master in stored_masters(state).items():
-        if name in weights:
-            weight, master = in_device_memory((weights[name], master))
-            format = WeightFormat.of(weight.dtype, master.dtype)
-            exact[name] = read_exact(format, placed_like(weight, master), master)
-    return exact
-
-
-def with_masters(state: PyTree, params: PyTree, exact: Mapping[Name, ArrayLike]) -> PyTree:
-    """The state with these masters, as far as the parameters are their roundings."""
-    weights = float_leaves(params)
-
-    def master(name: Name, old: jax.Array | None) -> jax.Array | None:
-        if old is None or is_filler(old) or name not in exact:
-            return old
-        param = in_device_memory(jnp.asarray(weights[name]))
-        format = WeightFormat.of(param.dtype, old.dtype)
-        return placed_like(_beside(format, param, placed_like(exact[name], param)), old)
-
-    def replaced(own: State) -> State:
-        tree = Tree.of(own.master)
-        return own._replace(master=tree.build(map(master, tree.names, tree.leaves)))
-
-    return replace(is_own, replaced, state)
 
 
 def _arrays(params: Tree) -> PyTree:

@@ -9,13 +9,14 @@ import optax
 from optax_ext._src.chains.call import Call
 from optax_ext._src.chains.eager import compiled_with_extra, is_traced
 from optax_ext._src.chains.listener import Listener, listening
-from optax_ext._src.chains.measures import GradientNorms, Metrics, metrics_of
+from optax_ext._src.chains.measures import GradientNorms
 from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.engine.shardings import telling
 from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.extra import Extra, check_weight
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
-from optax_ext._src.optimizers.settings import Extra, check_weight
-from optax_ext._src.steps.masters import check_one_keeper
+from optax_ext._src.state.masters import check_one_keeper
+from optax_ext._src.steps.metrics import Metrics, metrics_of
 from pallas_kernels import places
 
 

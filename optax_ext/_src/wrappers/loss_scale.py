@@ -1,7 +1,6 @@
 """`dynamic_loss_scale`: keeps float16 gradients within their range."""
 
 import dataclasses
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,31 +9,17 @@ from jax.typing import ArrayLike
 
 from optax_ext._src.chains.guarded import Guarded, is_empty
 from optax_ext._src.chains.transformation import Driven, Wrapper, owner_of
-from optax_ext._src.engine.scalars import next_count
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.extra import DROPS_OVERFLOW, Extra
 from optax_ext._src.inputs.trees import PyTree
-from optax_ext._src.optimizers.settings import DROPS_OVERFLOW, Extra
+from optax_ext._src.state.counts import next_count, zero
 from optax_ext._src.state.fit import check_type
-from optax_ext._src.state.fresh import zero
-from optax_ext._src.wrappers.accumulate.window import with_windows_given_up
+from optax_ext._src.state.windows import with_windows_given_up
+from optax_ext.states import LossScaleState
+from pallas_kernels.places import in_device_memory
 
 _LARGEST = 2.0**126  # Both it and its reciprocal are normal numbers.
-
-
-class LossScaleState(NamedTuple):
-    inner_state: PyTree
-    loss_scale: jax.Array
-    """What to multiply the next loss by."""
-    finite_calls: jax.Array
-    """How many calls in a row have had finite gradients, since the scale last changed."""
-    overflows: jax.Array
-    """How many calls were skipped."""
-
-
-jax.export.register_namedtuple_serialization(
-    LossScaleState, serialized_name="optax_ext.LossScaleState"
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -43,12 +28,14 @@ class _LossScaler(Wrapper):
     growth_interval: Number
 
     needs_jit = True
-    follows_guards = False
-    drops_overflows = False
+
+    @property
+    def follows_guards(self) -> bool:
+        return False
 
     def fresh_state(self, params: PyTree) -> LossScaleState:
         return LossScaleState(
-            inner_state=self.tx.init(params),
+            inner_state=self.tx.init(in_device_memory(params)),
             loss_scale=jnp.array(self.initial_scale, jnp.float32),
             finite_calls=zero(),
             overflows=zero(),

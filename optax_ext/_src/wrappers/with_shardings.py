@@ -8,9 +8,9 @@ from optax_ext._src.chains.call import accepted
 from optax_ext._src.chains.transformation import Driven, Transparent, owner_of
 from optax_ext._src.engine.shardings import telling
 from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import keeps_tree_functions
 from optax_ext._src.inputs.trees import PyTree
-from optax_ext._src.optimizers.settings import Extra
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -24,12 +24,12 @@ class _Told(Transparent):
             return self.tx.update(updates, state, params, **accepted(self.tx, extra))
 
     @property
-    def follows_guards(self) -> bool:  # type: ignore[override]
+    def follows_guards(self) -> bool:
         owner = owner_of(self.tx)
         return owner is not None and owner.follows_guards
 
     @property
-    def drops_overflows(self) -> bool:  # type: ignore[override]
+    def drops_overflows(self) -> bool:
         owner = owner_of(self.tx)
         return owner is not None and owner.drops_overflows
 

@@ -5,34 +5,24 @@ import dataclasses
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_ext._src.chains.parts import (
-    find,
-    has_master_field,
-    has_scales_field,
-    is_muon,
-    is_own,
-    mapped_states,
-    replace,
-)
+from optax_ext._src.chains.parts import has_master_field, has_scales_field, mapped_states
 from optax_ext._src.chains.transformation import Driven, Transformation
 from optax_ext._src.chains.visible import visible, wide
-from optax_ext._src.engine.plan import is_trainable
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import keeps_tree_functions
-from optax_ext._src.inputs.trees import PyTree, Tree
+from optax_ext._src.inputs.trees import PyTree, Tree, is_trainable
 from optax_ext._src.optimizers.fuse.call import FusedCall
-from optax_ext._src.optimizers.fuse.state import (
-    CodedFuseState,
-    FuseState,
-    Narrowing,
-    State,
-    stored_entries,
-)
-from optax_ext._src.optimizers.settings import Extra, Settings
+from optax_ext._src.optimizers.fuse.state import Narrowing, stored_entries
+from optax_ext._src.optimizers.settings import Settings
+from optax_ext._src.state.counts import zero
 from optax_ext._src.state.fields import fresh_field
 from optax_ext._src.state.fit import check_meaning, check_type
-from optax_ext._src.state.fresh import as_array, fresh_leaf, fresh_tags, zero
+from optax_ext._src.state.fresh import as_array, fresh_leaf, fresh_tags
+from optax_ext._src.state.search import FusedState, MasterKeeper, find, replace
+from optax_ext.states import CodedFuseState, FuseState, MuonState
+from pallas_kernels.places import in_device_memory
 from pallas_kernels.task import Arrays
 
 
@@ -54,13 +44,13 @@ class _Fused(Transformation):
     def keeps_masters(self) -> bool:
         return self.settings.storage.master_weights is not None
 
-    def narrowing(self, tree: Tree, params: PyTree, state: State) -> Narrowing | None:
+    def narrowing(self, tree: Tree, params: PyTree, state: FusedState) -> Narrowing | None:
         if "state_dtype" not in self._tags or not tree.leaves:
             return None
         coded = {name for name, x in stored_entries(state).items() if x.scale is not None}
         return Narrowing(self.tx, _as_seen(tree), self.settings.storages(tree, params), coded)
 
-    def fresh_state(self, params: PyTree) -> State:
+    def fresh_state(self, params: PyTree) -> FusedState:
         tree = Tree.of(params)
         arrays = [as_array(x) if is_trainable(x) else x for x in tree.leaves]
         masters: list[Arrays] = [
@@ -76,7 +66,7 @@ class _Fused(Transformation):
                 "fuse keeps the master weights, and a layer inside it asks for its own. Pass "
                 "master_weights to the outer fuse alone, or drop one of the two layers."
             )
-        state: State = FuseState(
+        state: FusedState = FuseState(
             inner_state=inner,
             master=fresh_field(tree, (x.get(MASTER) for x in masters)) if has_master else None,
             steps=zero(),
@@ -95,7 +85,7 @@ class _Fused(Transformation):
         states = mapped_states(self, params) or ()
         return {field: params for state in states for field in getattr(state, "scales", None) or ()}
 
-    def drive(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Driven:
+    def drive(self, grads: PyTree, state: FusedState, params: PyTree, extra: Extra) -> Driven:
         if not isinstance(state, CodedFuseState):
             check_type(state, FuseState)
         check_meaning(state, self.settings.storage, self._tags)
@@ -103,15 +93,15 @@ class _Fused(Transformation):
 
 
 def _as_seen(params: Tree) -> PyTree:
-    arrays = (as_array(x) if is_trainable(x) else x for x in params.leaves)
+    arrays = (as_array(x) if is_trainable(x) else x for x in in_device_memory(params.leaves))
     return params.build(wide(visible(x)) for x in arrays)
 
 
 def _asks_for_masters(state: PyTree) -> bool:
     """An optimizer's default does not: it sees float32 weights, and so keeps none."""
-    tags = [tag for own in find(is_own, state) for tag in own.tags or ()]
-    outside_muon = find(is_own, replace(is_muon, lambda _: None, state))
-    has_fuse = any(isinstance(own, State) for own in outside_muon)
+    tags = [tag for own in find(MasterKeeper, state) for tag in own.tags or ()]
+    outside_muon = find(MasterKeeper, replace(MuonState, lambda _: None, state))
+    has_fuse = any(isinstance(own, FusedState) for own in outside_muon)
     return has_fuse or any(tag.startswith("master_weights") for tag in tags)
 
 

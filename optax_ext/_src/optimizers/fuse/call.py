@@ -8,32 +8,29 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optax_ext._src.chains.driver import Driver, trained_plans
+from optax_ext._src.chains.driver import Driver
 from optax_ext._src.chains.transformation import Driven
 from optax_ext._src.chains.visible import warn_of_frozen, wide
 from optax_ext._src.engine.guards import Verdict, guard
-from optax_ext._src.engine.plan import Leaves, Plan, needs_params, plan_leaves
-from optax_ext._src.engine.scalars import StepScalars, next_count, step_key
-from optax_ext._src.formats.floats import is_half, widened
+from optax_ext._src.engine.plan import Leaves, Plan, needs_params, plan_leaves, trained_plans
+from optax_ext._src.engine.scalars import StepScalars, step_key
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER, read_exact
+from optax_ext._src.inputs.dtypes import is_half, widened
+from optax_ext._src.inputs.extra import Extra, handed_on
 from optax_ext._src.inputs.row_grad import RowGrad, merged
 from optax_ext._src.inputs.trees import Mismatch, Name, PyTree, Tree
 from optax_ext._src.optimizers.fuse import leaves as fused_leaves
 from optax_ext._src.optimizers.fuse.cancellation import check_can_be_narrow
 from optax_ext._src.optimizers.fuse.leaves import FusedLeaf
-from optax_ext._src.optimizers.fuse.state import (
-    State,
-    Stored,
-    stored_as,
-    stored_entries,
-    with_entries,
-)
-from optax_ext._src.optimizers.fuse.update_graph import Entry, Trace
-from optax_ext._src.optimizers.settings import Extra, Settings, handed_on
+from optax_ext._src.optimizers.fuse.state import Stored, stored_as, stored_entries, with_entries
+from optax_ext._src.optimizers.fuse.update_graph import Entry, UpdateGraph
+from optax_ext._src.optimizers.settings import Settings
+from optax_ext._src.state.counts import next_count
 from optax_ext._src.state.fields import by_leaf, refilled
 from optax_ext._src.state.fit import check_leaf
-from pallas_kernels.places import split_like
+from optax_ext._src.state.search import FusedState
+from pallas_kernels.places import fetched, in_device_memory, split_like
 from pallas_kernels.task import Arrays
 from pallas_kernels.tracing.graph import Node
 
@@ -55,7 +52,7 @@ class FusedCall:
     """`owner` is the transformation that `fuse` returned."""
 
     def __init__(
-        self, owner: Any, grads: PyTree, state: State, params: PyTree, extra: Extra
+        self, owner: Any, grads: PyTree, state: FusedState, params: PyTree, extra: Extra
     ) -> None:
         self.owner = owner
         self.settings: Settings = owner.settings
@@ -86,14 +83,15 @@ class FusedCall:
         self.formats = {i: self._formats(weights, plan) for i, plan in weights.plans.items()}
         exact = {i: self._exact(weights, i) for i in weights.plans if weights.has_params}
         grads = {
-            i: jnp.asarray(plan.grad, widened(plan.dtype))
+            i: jnp.asarray(fetched(plan.grad), widened(plan.dtype))
             for i, plan in gradients.plans.items()
             if plan.grad is not None
         }
         tree = weights.tree
         narrowing = self.owner.narrowing(tree, tree.build(tree.leaves), self.state)
-        inner = narrowing.restored(self.state) if narrowing else self.state.inner_state
-        self.trace = Trace(
+        state = in_device_memory(self.state)  # JAX drops each fetch that only a job would read.
+        inner = narrowing.restored(state) if narrowing else state.inner_state
+        self.trace = UpdateGraph(
             self.owner.tx,
             weights=weights,
             gradients=gradients,
@@ -117,10 +115,10 @@ class FusedCall:
 
     def _exact(self, weights: Leaves, position: int) -> jax.Array:
         home = weights.homes[position]
-        param = split_like(jnp.asarray(weights.param(position)), home)
+        param = split_like(jnp.asarray(fetched(weights.param(position))), home)
         if not is_half(param.dtype):
             return wide(param)
-        master = split_like(self.masters[position].get(MASTER), home)
+        master = split_like(fetched(self.masters[position].get(MASTER)), home)
         return read_exact(self.formats[position].weight, param, master)
 
     def _guard(self, driver: Driver) -> Verdict:
@@ -163,22 +161,22 @@ class FusedCall:
             return [*untailed, *(node for leaf in leaves for node in leaf.needs)]
 
         if not may_skip:  # A skip keeps the old state, so the new one cannot take its place early.
-            steps = trace.graph.steps_for(wanted(), with_effects=True)
-            computed = {node for step in steps for node in step.outputs}
+            operations = trace.graph.operations_for(wanted(), with_effects=True)
+            computed = {node for operation in operations for node in operation.outputs}
             leaves = [leaf.without(computed) for leaf in leaves]
         trace.graph.compute(wanted(), with_effects=True)
         return leaves
 
     def _with_inner_state(
         self, entries: Mapping[Name, Entry], written: Mapping[Node, Stored], step: StepScalars
-    ) -> State:
+    ) -> FusedState:
         def stored(entry: Entry) -> Stored:
             if entry.old in written or entry.new is entry.old:
                 return written.get(entry.old, entry.stored)
             new = Stored(jnp.asarray(entry.new.value))
             if entry.is_narrowed:
                 new = stored_as(entry.stored.array.dtype, new.array)
-            return step.unless_skipped(new, entry.stored)
+            return step.unless_skipped(new, in_device_memory(entry.stored))
 
         inner = jax.tree.map(lambda node: node.value, self.trace.new_state)
         return with_entries(self.state, inner, {name: stored(x) for name, x in entries.items()})

@@ -4,7 +4,7 @@ from collections.abc import Container, Mapping
 from typing import NoReturn
 
 from optax_ext._src.inputs.trees import Name
-from optax_ext._src.optimizers.fuse.update_graph import Entry, Trace
+from optax_ext._src.optimizers.fuse.update_graph import Entry, UpdateGraph
 from pallas_kernels.tracing.graph import HANDS_ON, Node
 
 _KEEPS_A_SIGN = HANDS_ON | {"add", "div", "mul", "select_n"}
@@ -30,16 +30,16 @@ def _sources(node: Node, through: Container[str | None] | None = None) -> set[No
     return found
 
 
-def check_can_be_narrow(trace: Trace, entries: Mapping[Name, Entry]) -> None:
+def check_can_be_narrow(trace: UpdateGraph, entries: Mapping[Name, Entry]) -> None:
     narrow = {entry.old: name for name, entry in entries.items() if entry.is_narrowed}
     weights = set(trace.params.values())
     for name in narrow.values():
         if entries[name].new.path(HANDS_ON)[0] in weights:
             _refuse(name, entries[name], "it copies the weights, whose small steps it would lose")
-    for step in trace.graph.steps if narrow else ():
-        if step.equation.name not in ("sqrt", "rsqrt"):
+    for operation in trace.graph.operations if narrow else ():
+        if operation.equation.name not in ("sqrt", "rsqrt"):
             continue
-        for node in _sources(step.inputs[0], _KEEPS_A_SIGN):
+        for node in _sources(operation.inputs[0], _KEEPS_A_SIGN):
             if node.operation == "sub":
                 left, right = ({narrow[x] for x in _sources(y) if x in narrow} for y in node.inputs)
                 if left and right and left.isdisjoint(right):

@@ -13,11 +13,11 @@ from optax_ext._src.engine.body import GRAD
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Plan
 from optax_ext._src.engine.scalars import StepScalars
+from optax_ext._src.formats.base import Slot
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import PARAM, UPDATE
 from optax_ext._src.optimizers.fuse.tail import Tail
-from optax_ext._src.optimizers.fuse.update_graph import Entry, Trace
-from optax_ext._src.optimizers.rules.base import Slot
+from optax_ext._src.optimizers.fuse.update_graph import Entry, UpdateGraph
 from pallas_kernels.task import Arrays
 from pallas_kernels.tracing.graph import Node
 
@@ -31,7 +31,7 @@ class FusedLeaf:
     """One leaf's arrays as they are stored, beside the nodes that stand for them in the graph."""
 
     plan: Plan
-    trace: Trace
+    trace: UpdateGraph
     formats: Formats
     """Those of the weight alone."""
     master: Arrays

@@ -10,48 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext._src.chains.parts import replace
 from optax_ext._src.chains.visible import wide
 from optax_ext._src.engine import recode
-from optax_ext._src.formats.base import SlotFormat
+from optax_ext._src.formats.base import Slot, SlotFormat
 from optax_ext._src.formats.floats import Floats
 from optax_ext._src.formats.log_codes import LogCodes
 from optax_ext._src.formats.storage import Formats, Storage, scale_name
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree
-from optax_ext._src.optimizers.rules.base import Slot
 from optax_ext._src.state.fields import by_name, fresh_field
 from optax_ext._src.state.fit import misfit
 from optax_ext._src.state.fresh import made_near
-from optax_ext._src.steps.masters import FreshEntries
+from optax_ext._src.state.fresh_entries import FreshEntries
+from optax_ext._src.state.search import FusedState, replace
+from optax_ext.states import CodedFuseState, FuseState
 from pallas_kernels.places import fenced
-
-
-class FuseState(NamedTuple):
-    inner_state: PyTree
-    master: PyTree
-    steps: jax.Array
-    """The steps taken, which seed the noise."""
-    skipped: jax.Array
-    tags: dict[str, jax.Array] | None
-
-
-class CodedFuseState(NamedTuple):
-    inner_state: PyTree
-    master: PyTree
-    steps: jax.Array
-    skipped: jax.Array
-    tags: dict[str, jax.Array] | None
-    scales: dict[str, PyTree]
-    """For each field of the inner state that holds codes, such as "0/mu", a tree of scales."""
-
-
-State = FuseState | CodedFuseState
-
-for _kind in (FuseState, CodedFuseState):
-    jax.export.register_namedtuple_serialization(
-        _kind, serialized_name=f"optax_ext.{_kind.__name__}"
-    )
 
 _CODES = LogCodes(signed=True)
 _SLOT = "entry"
@@ -93,7 +66,7 @@ def _label(field: str, leaf: Name) -> str:
     return "/".join([field, *leaf] if field else leaf)
 
 
-def stored_entries(state: State) -> dict[Name, Stored]:
+def stored_entries(state: FusedState) -> dict[Name, Stored]:
     """Each leaf of the inner state."""
     scales = {
         _label(field, name): scale
@@ -104,7 +77,7 @@ def stored_entries(state: State) -> dict[Name, Stored]:
     return {name: Stored(x, scales.get(str(name))) for name, x in entries}
 
 
-def with_entries(state: State, inner: PyTree, entries: Mapping[Name, Stored]) -> State:
+def with_entries(state: FusedState, inner: PyTree, entries: Mapping[Name, Stored]) -> FusedState:
     """The state with these entries, in the structure of `inner`."""
     tree = Tree.of(inner)
     arrays = (entries[k].array if k in entries else x for k, x in tree.by_name.items())
@@ -141,7 +114,7 @@ class Narrowing:
                 dtype = None if is_copy else dtype
                 self._dtypes[name] = jnp.dtype(dtype or "float32")
 
-    def narrowed(self, state: State, params: Tree) -> State:
+    def narrowed(self, state: FusedState, params: Tree) -> FusedState:
         """A fresh state, whose inner state is still as `init` made it."""
         values = Tree.of(state.inner_state).by_name
         entries = {}
@@ -162,7 +135,7 @@ class Narrowing:
         position, _ = self._fresh.like_parameter[name]
         return str(Name(name[: len(name) - len(self._tree.names[position])]))
 
-    def restored(self, state: State) -> PyTree:
+    def restored(self, state: FusedState) -> PyTree:
         """The inner state as the wrapped transformation sees it."""
         entries = stored_entries(state)
         for name in self._dtypes.keys() & entries.keys():
@@ -181,17 +154,13 @@ class Narrowing:
             misfit("state_dtype", f"its {name} is {found}, not {self._dtypes[name]}")
 
 
-def _is_coded(node: PyTree) -> bool:
-    return isinstance(node, CodedFuseState)
-
-
 def _decoded(state: CodedFuseState) -> FuseState:
     coded = {k: x for k, x in stored_entries(state).items() if x.scale is not None}
     entries = {name: Stored(x.widened()) for name, x in coded.items()}
     return with_entries(FuseState(*state[:-1]), state.inner_state, entries)  # type: ignore[return-value]
 
 
-without_codes = functools.partial(replace, _is_coded, _decoded)
+without_codes = functools.partial(replace, CodedFuseState, _decoded)
 """Any chain's state, with floats in place of the codes that `fuse` keeps."""
 
 
@@ -199,7 +168,7 @@ def with_codes_like(plain: PyTree, like: PyTree) -> PyTree:
     """Undoes `without_codes`, for a state that has the structure of `like`."""
 
     def encoded(like: PyTree, state: PyTree) -> PyTree:
-        if not _is_coded(like):
+        if not isinstance(like, CodedFuseState):
             return state
         values = Tree.of(state.inner_state).by_name
         coded = (k for k, x in stored_entries(like).items() if x.scale is not None)
@@ -208,4 +177,4 @@ def with_codes_like(plain: PyTree, like: PyTree) -> PyTree:
             CodedFuseState(**state._asdict(), scales=like.scales), state.inner_state, entries
         )
 
-    return jax.tree.map(encoded, like, plain, is_leaf=_is_coded)
+    return jax.tree.map(encoded, like, plain, is_leaf=lambda x: isinstance(x, CodedFuseState))

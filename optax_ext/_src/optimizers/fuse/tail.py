@@ -8,11 +8,18 @@ from collections.abc import Container, Mapping
 
 import numpy as np
 
-from optax_ext._src.formats.floats import is_half
+from optax_ext._src.inputs.dtypes import is_half
 from optax_ext._src.optimizers.fuse.program import ON_BOOLEANS, ON_FLOATS, Instruction, Program
 from pallas_kernels.tracing.graph import REARRANGES, Node
 
 _STORES_ITS_RESULT = {None, "dot_general", "while", "scan", "cond", "optimization_barrier"}
+_IN_USERS_WORDS: dict[str | None, str] = {
+    None: "another array",
+    "dot_general": "a matrix product",
+    "while": "a loop",
+    "scan": "a loop",
+    "cond": "a branch",
+}
 _DEEPEST = 200
 _HIGHEST_POWER = 8
 
@@ -81,9 +88,13 @@ class Tail:
         return any(node.operation not in _STORES_ITS_RESULT for node in fresh)
 
     def describe(self) -> str:
-        fused = f"fused {len(self._instructions)} operations"
-        rest = sorted({node.operation or "a stored array" for node in self.arrays.values()})
-        return f"{fused}, after XLA's {', '.join(rest)}" if rest else fused
+        if not self.arrays:
+            return "its whole update is fused"
+        operations = {node.operation for node in self.arrays.values()}
+        parts = sorted(
+            {_IN_USERS_WORDS.get(x, "a part that is not elementwise") for x in operations}
+        )
+        return f"XLA first computes {' and '.join(parts)}, and the rest is fused"
 
     def _is_scalar(self, node: Node) -> bool:
         return node.aval.size == 1 and node.aval.dtype in (self._dtype, bool)
@@ -92,7 +103,7 @@ class Tail:
         by_layer = (*self._shape[:1], *[1] * (len(self._shape) - 1))
         if node.aval.dtype != self._dtype or not node.aval.shape == by_layer != self._shape:
             return False
-        return not node.path(REARRANGES)[0].step
+        return not node.path(REARRANGES)[0].maker
 
     def _is_elementwise(self, node: Node) -> bool:
         if not node.inputs or node in self._stored:

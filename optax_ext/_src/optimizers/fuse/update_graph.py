@@ -14,12 +14,12 @@ from optax_ext._src.chains.measures import rates_used
 from optax_ext._src.chains.usage import usage_in
 from optax_ext._src.chains.visible import visible, with_zeros
 from optax_ext._src.engine.plan import Leaves
-from optax_ext._src.formats.floats import widened
+from optax_ext._src.inputs.dtypes import widened
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
 from optax_ext._src.optimizers.fuse.program import OPERATIONS
 from optax_ext._src.optimizers.fuse.state import Stored
-from optax_ext._src.optimizers.settings import Extra
 from pallas_kernels.tracing.graph import Graph, Node
 from pallas_kernels.tracing.jaxprs import Equation
 
@@ -49,7 +49,7 @@ class Entry(NamedTuple):
         return self.stored.array.dtype != self.old.aval.dtype
 
 
-class Trace:
+class UpdateGraph:
     """`weights` and `gradients` are the same leaves, unless `tx` takes gradients of its own kind.
 
     The arguments hold the state and the weights as `tx` sees them. XLA drops what only tails read.

@@ -6,7 +6,6 @@ import itertools
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
-import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
@@ -17,32 +16,25 @@ from optax_ext._src.chains.measures import rates_used
 from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.chains.transformation import Driven, Transformation, owner_of
 from optax_ext._src.engine.plan import plan_leaves
+from optax_ext._src.formats.storage import BY_LEAF
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import as_given, keeps_tree_functions
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree
 from optax_ext._src.optimizers.descent import Descent
 from optax_ext._src.optimizers.factories import adamw
 from optax_ext._src.optimizers.fuse.api import fuse
 from optax_ext._src.optimizers.muon.matrices import EXAMPLE, Axes, matrix_axes
-from optax_ext._src.optimizers.muon.momentum import MomentumState, orthogonal_descent
+from optax_ext._src.optimizers.muon.momentum import orthogonal_descent
 from optax_ext._src.optimizers.muon.newton_schulz import USUAL, polynomials
 from optax_ext._src.optimizers.muon.sharing import Method
-from optax_ext._src.optimizers.settings import BY_LEAF, Arguments, Extra, Settings
+from optax_ext._src.optimizers.settings import Arguments, Settings
 from optax_ext._src.state.fit import check_type
+from optax_ext.states import MuonState
+from pallas_kernels.places import in_device_memory
 
 _SHARED = ("master_weights", "state_dtype", "rounding", "seed", "backend", "interpret")
-
-
-class MuonState(NamedTuple):
-    matrices: PyTree
-    others: PyTree
-
-
-for _kind in (MuonState, MomentumState):
-    jax.export.register_namedtuple_serialization(
-        _kind, serialized_name=f"optax_ext.{_kind.__name__}"
-    )
 
 
 class _Part(NamedTuple):
@@ -65,7 +57,6 @@ class _Muon(Transformation):
     method: Method
 
     needs_jit = True
-    drops_overflows = False
 
     def _parts(self, tree: Tree, axes: dict[int, Axes], options: Arguments) -> list[_Part]:
         """`options` replace the arguments that differ by leaf."""
@@ -112,7 +103,8 @@ class _Muon(Transformation):
 
     def fresh_state(self, params: PyTree) -> MuonState:
         tree = Tree.of(params)
-        return MuonState(*(x.tx.init(x.share(tree, tree.leaves)) for x in self.parts(params)))
+        leaves = in_device_memory(tree.leaves)
+        return MuonState(*(x.tx.init(x.share(tree, leaves)) for x in self.parts(params)))
 
     @property
     def keeps_masters(self) -> bool:

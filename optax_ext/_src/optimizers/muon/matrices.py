@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
+import optax
 
-from optax_ext._src.inputs.optax_internals import DIMENSION_NUMBERS
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact
 
 EXAMPLE = (
@@ -46,7 +46,7 @@ def _axes(mark: Leaf, leaf: Leaf, path: str) -> Axes:
             f"matrices marks {path}, which is {jax.typeof(leaf).dtype} and has shape {shape}. "
             "Muon needs a real leaf with at least two axes, so mark this one False."
         )
-    given = mark if isinstance(mark, DIMENSION_NUMBERS) else (-2, -1)
+    given = mark if isinstance(mark, optax.contrib.MuonDimensionNumbers) else (-2, -1)
     inputs, outputs = (np.ravel(axes).tolist() for axes in given)
     named = [axis % rank for axis in (*inputs, *outputs) if -rank <= axis < rank]
     if not inputs or not outputs or len(set(named)) < len(inputs) + len(outputs):
@@ -66,7 +66,7 @@ def matrix_axes(matrices: PyTree, params: PyTree) -> dict[int, Axes]:
         leaf, path = tree.leaves[position], tree.paths[position]
         if not is_inexact(leaf):
             continue
-        if not isinstance(mark, (bool, np.bool_, type(None), DIMENSION_NUMBERS)):
+        if not isinstance(mark, (bool, np.bool_, type(None), optax.contrib.MuonDimensionNumbers)):
             raise TypeError(
                 f"matrices has {mark!r} for {path}. Pass a Python bool, or an "
                 f"optax.contrib.MuonDimensionNumbers. {EXAMPLE}"

@@ -1,7 +1,5 @@
 """Muon for the matrices alone, as a plain transformation in float32 that `fuse` then runs."""
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -16,13 +14,9 @@ from optax_ext._src.optimizers.muon.sharing import Direction, Method, orthogonal
 from optax_ext._src.state.fields import fresh_field, refilled
 from optax_ext._src.state.fit import misfit
 from optax_ext._src.state.fresh import zeros_from
+from optax_ext.states import MomentumState
 from pallas_kernels.places import fenced
 from pallas_kernels.sharding import Placement
-
-
-class MomentumState(NamedTuple):
-    count: jax.Array  # type: ignore[assignment]
-    mu: PyTree
 
 
 def _placement(x: jax.Array, path: str) -> Placement:

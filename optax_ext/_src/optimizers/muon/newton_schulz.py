@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import ArrayLike
 
-from optax_ext._src.formats.floats import widened
 from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.dtypes import widened
 
 Polynomial = tuple[float, float, float]
 """The `a`, `b` and `c` of a step that turns a singular value `s` into `a·s + b·s³ + c·s⁵`."""

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optax_ext._src.formats.floats import widened
+from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.optimizers.muon.matrices import Axes
 from optax_ext._src.optimizers.muon.newton_schulz import Polynomial, orthogonalised
 from pallas_kernels.sharding import Placement, on_shards

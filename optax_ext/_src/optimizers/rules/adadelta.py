@@ -4,17 +4,11 @@ import dataclasses
 
 import jax
 
-from optax_ext._src.optimizers.rules.base import (
-    Arithmetic,
-    Rule,
-    Slot,
-    average_square,
-    root,
-    state_type,
-)
+from optax_ext._src.formats.base import Slot
+from optax_ext._src.optimizers.rules.base import Arithmetic, Rule, average_square
+from optax_ext.states import AdadeltaState
+from pallas_kernels.derivatives import root
 from pallas_kernels.task import Arrays, Scalars
-
-AdadeltaState = state_type("AdadeltaState", ("e_g", "e_x"), module=__name__)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,18 +7,12 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 
-from optax_ext._src.optimizers.rules.base import (
-    Arithmetic,
-    Rule,
-    Slot,
-    average,
-    average_square,
-    root,
-    state_type,
-)
+from optax_ext._src.formats.base import Slot
+from optax_ext._src.optimizers.rules.base import Arithmetic, Rule, average, average_square
+from optax_ext.states import AdamState
+from pallas_kernels.derivatives import root
 from pallas_kernels.task import Arrays, Scalars
 
-AdamState = state_type("AdamState", ("mu", "nu", "nu_max"), module=__name__)
 _LARGEST_B1_IN_4_BITS = 0.951  # With a longer memory, the rounding errors in mu outgrow mu itself.
 
 

@@ -10,15 +10,16 @@ import numpy as np
 from optax_ext._src.engine import work
 from optax_ext._src.engine.guards import Verdict, guard
 from optax_ext._src.engine.job import Job
-from optax_ext._src.engine.scalars import next_count, scalar_dtype, step_key
+from optax_ext._src.engine.scalars import scalar_dtype, step_key
 from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.optimizers.descent import Rates
 from optax_ext._src.optimizers.rules.base import Rule
 from optax_ext._src.optimizers.rules.maths import DECAY, MASK, RATE
+from optax_ext._src.optimizers.rules.options import Options
 from optax_ext._src.optimizers.rules.state import Clock
-from optax_ext._src.optimizers.settings import Guards, Options
+from optax_ext._src.state.counts import next_count
 from pallas_kernels.dispatch import Request
-from pallas_kernels.places import back_in_memory_of
 from pallas_kernels.task import Arrays, Scalars
 
 
@@ -91,5 +92,4 @@ def advance(
 
     counters = step.unless_skipped(Counters(shared._replace(count=count), clocks, old.skipped), old)
     counters = counters._replace(skipped=verdict.counted(old.skipped))
-    results = work.run(jobs, step, request)
-    return back_in_memory_of(results, [job.arrays for job in jobs]), counters, verdict
+    return work.run(jobs, step, request), counters, verdict

@@ -1,39 +1,13 @@
 """What an update rule provides, and the pieces of maths that rules share."""
 
-import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple
 
 import jax
-import jax.numpy as jnp
 
-from pallas_kernels.derivatives import with_slope
+from optax_ext._src.formats.base import Slot
+from optax_ext._src.state.search import State
 from pallas_kernels.task import Arrays, Scalars
-
-State = Any
-"""A named tuple from `state_type`, whose fields depend on the rule."""
-
-
-def state_type(name: str, slots: Sequence[str], *, module: str) -> type[State]:
-    """The state of a rule with these slots. What the options do not need is None."""
-    fields = ("count", *slots, "master", "skipped", "scales", "leaf_count", "tallies", "tags")
-    state = collections.namedtuple(name, fields, module=module)  # type: ignore[misc]
-    jax.export.register_namedtuple_serialization(state, serialized_name=f"optax_ext.{name}")
-    return state
-
-
-class Slot(NamedTuple):
-    """One array of state for each parameter. Formats choose a code from these facts alone."""
-
-    name: str
-    signed: bool
-    """Whether it can be negative."""
-    bounded_by: str | None = None
-    """For a signed slot, the slot whose root gives its size, if there is one."""
-    is_maximum: bool = False
-    """A running maximum would keep every upward error of stochastic rounding, so it gets none."""
-    added_to: str | None = None
-    """For an unsigned slot, a scalar that the rule adds wherever it reads it."""
 
 
 class Arithmetic(NamedTuple):
@@ -110,9 +84,3 @@ def average_square(
 ) -> jax.Array:
     """The same for the square of `new`, which could overflow if it were taken first."""
     return scalars[rate] * old + ops.product(scalars[f"one_minus_{rate}"] * new, new)
-
-
-@with_slope(lambda y: jnp.where(y > 0, 0.5 / jnp.where(y > 0, y, 1), 0))
-def root(x: jax.Array) -> jax.Array:
-    """The square root, with a slope of zero at zero, so that a step can be differentiated."""
-    return jnp.sqrt(x)

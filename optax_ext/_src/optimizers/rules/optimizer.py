@@ -12,17 +12,19 @@ from optax_ext._src.chains.transformation import Driven, Transformation
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Plan, needs_params, plan_leaves
 from optax_ext._src.engine.scalars import scalar_dtype
-from optax_ext._src.formats.floats import is_half
 from optax_ext._src.formats.storage import Storage
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.dtypes import is_half
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import check_not_truncated
 from optax_ext._src.inputs.trees import PyTree, Tree
 from optax_ext._src.optimizers.descent import Descent, Rates
 from optax_ext._src.optimizers.rules.advance import Counters, advance
-from optax_ext._src.optimizers.rules.base import Rule, State
+from optax_ext._src.optimizers.rules.base import Rule
 from optax_ext._src.optimizers.rules.maths import LR_SCALE, RuleMaths
+from optax_ext._src.optimizers.rules.options import Options, checked_hyperparameters
 from optax_ext._src.optimizers.rules.state import (
     LeafState,
     Unpacked,
@@ -32,15 +34,9 @@ from optax_ext._src.optimizers.rules.state import (
     pack,
     unpack,
 )
-from optax_ext._src.optimizers.settings import (
-    Arguments,
-    Extra,
-    Options,
-    Settings,
-    checked_hyperparameters,
-)
+from optax_ext._src.optimizers.settings import Arguments, Settings
 from optax_ext._src.state.fit import check_leaf
-from pallas_kernels import places
+from optax_ext._src.state.search import State
 from pallas_kernels.task import Arrays
 
 
@@ -107,14 +103,13 @@ class Optimizer(Transformation):
         results, counters, verdict = advance(
             options,
             driver.request,
-            jax.tree.map(places.unfetched, jobs),
+            jobs,
             counters,
             self.hyper,
             rates,
             guards,
             self.settings.seed,
         )
-        results = places.in_device_memory(results)
 
         states = list(old.leaves)
         for position, result, clock in zip(positions, results, counters.leaves, strict=True):

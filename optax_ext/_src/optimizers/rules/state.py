@@ -5,16 +5,16 @@ from typing import NamedTuple
 
 import jax
 
-from optax_ext._src.engine.plan import is_trainable
 from optax_ext._src.engine.scalars import scalar_dtype
-from optax_ext._src.formats.storage import CODES, Storage, scale_name
+from optax_ext._src.formats.storage import BY_LEAF, CODES, Storage, scale_name
 from optax_ext._src.formats.weight import MASTER
-from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
-from optax_ext._src.optimizers.rules.base import State
-from optax_ext._src.optimizers.settings import BY_LEAF, Options
+from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_trainable
+from optax_ext._src.optimizers.rules.options import Options
+from optax_ext._src.state.counts import zero
 from optax_ext._src.state.fields import by_leaf, fresh_field, refilled
 from optax_ext._src.state.fit import check_meaning, check_type, misfit
-from optax_ext._src.state.fresh import as_array, fresh_leaf, fresh_tags, zero
+from optax_ext._src.state.fresh import as_array, fresh_leaf, fresh_tags
+from optax_ext._src.state.search import State
 from pallas_kernels.task import Arrays, Scalars
 
 

@@ -9,14 +9,14 @@ import optax
 
 from optax_ext._src.chains.eager import is_traced
 from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.extra import KNOWN_ARGUMENTS, Extra
 from optax_ext._src.inputs.trees import PyTree
-from optax_ext._src.optimizers.settings import KNOWN_ARGUMENTS, Extra
 from optax_ext._src.steps.step import step, step_with_metrics
 from optax_ext._src.steps.value_and_step.execution import execute
 from optax_ext._src.steps.value_and_step.plan import UNKNOWN_FORM, EarlyPlan
-from optax_ext._src.steps.value_and_step.training_graph import StepTrace
+from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
 from pallas_kernels.places import in_device_memory
-from pallas_kernels.tracing import MOVED
+from pallas_kernels.tracing.jaxprs import MOVED
 
 
 def _warn_of_misdirected(loss_fn: Callable[..., PyTree], extra: Extra) -> None:
@@ -86,7 +86,7 @@ def value_and_step(
         reason = "it has to run under jax.jit, with the parameters and the state donated"
         if is_traced(params, state, args, extra):
             try:
-                trace = StepTrace(backward, update)
+                trace = TrainingGraph(backward, update)
                 plan = EarlyPlan(trace)
             except MOVED:  # If the error is the caller's own, the ordinary way raises it again.
                 reason = UNKNOWN_FORM

@@ -8,40 +8,41 @@ from optax_ext._src.engine import work
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.steps.value_and_step.loop import Loop, values_of
 from optax_ext._src.steps.value_and_step.plan import Batch, EarlyPlan, Use
-from optax_ext._src.steps.value_and_step.training_graph import StepTrace
-from pallas_kernels.places import back_in_memory_of
+from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
 from pallas_kernels.task import Arrays, add
-from pallas_kernels.tracing.graph import Step
+from pallas_kernels.tracing.graph import Operation
 
 
 class _Execution:
-    def __init__(self, trace: StepTrace, plan: EarlyPlan) -> None:
+    def __init__(self, trace: TrainingGraph, plan: EarlyPlan) -> None:
         self._trace = trace
         self._plan = plan
-        self._loops = {step: Loop(step, loop) for step, loop in plan.loops.items()}
-        self._homes = {use: self._loops[step] for step, x in plan.loops.items() for use in x.uses}
+        self._loops = {operation: Loop(operation, loop) for operation, loop in plan.loops.items()}
+        self._homes = {
+            use: self._loops[operation] for operation, x in plan.loops.items() for use in x.uses
+        }
         # What lies between a scan and its jobs happens inside the loop.
-        self._done = {node.step for use in self._homes for node in use.path[1:]}
+        self._done = {node.maker for use in self._homes for node in use.path[1:]}
 
-    def run(self, steps: Iterable[Step]) -> None:
-        for step in steps:
-            if step in self._done:
+    def run(self, operations: Iterable[Operation]) -> None:
+        for operation in operations:
+            if operation in self._done:
                 continue
-            self._done.add(step)
-            if step in self._loops:
-                if not self._plan.loops[step].runs_twice:
-                    self._prepare(self._loops[step])
-                self._loops[step].first_pass()
-            elif batch := self._plan.batches.get(step):
+            self._done.add(operation)
+            if operation in self._loops:
+                if not self._plan.loops[operation].runs_twice:
+                    self._prepare(self._loops[operation])
+                self._loops[operation].first_pass()
+            elif batch := self._plan.batches.get(operation):
                 results = self._update(batch) if batch.updates else self._total(batch)
-                for node, value in zip(step.outputs, jax.tree.leaves(results), strict=True):
+                for node, value in zip(operation.outputs, jax.tree.leaves(results), strict=True):
                     node.value = value
             else:
-                step.run()
+                operation.run()
 
     def _prepare(self, loop: Loop) -> None:
         """Computes what the loop's jobs read, which the ordinary step would do only later."""
-        self.run(self._trace.steps_for(node for use in loop.updates for node in use.needs))
+        self.run(self._trace.operations_for(node for use in loop.updates for node in use.needs))
 
     def _ordinary(self, batch: Batch) -> list[int]:
         return [i for i in range(len(batch.jobs)) if Use(batch, i) not in self._homes]
@@ -56,7 +57,6 @@ class _Execution:
         numbers = self._ordinary(batch)
         rest = values_of([batch.jobs[number] for number in numbers])
         written = work.run(rest, values_of(batch.scalars).of_jobs(numbers), batch.request)
-        written = back_in_memory_of(written, [job.arrays for job in rest])
         results = dict(zip(numbers, written, strict=True))
         for number in range(len(batch.jobs)):
             use = Use(batch, number)
@@ -68,6 +68,6 @@ class _Execution:
         return [results[number] for number in range(len(batch.jobs))]
 
 
-def execute(trace: StepTrace, plan: EarlyPlan) -> tuple[PyTree, ...]:
-    _Execution(trace, plan).run(plan.steps)
+def execute(trace: TrainingGraph, plan: EarlyPlan) -> tuple[PyTree, ...]:
+    _Execution(trace, plan).run(plan.operations)
     return values_of(trace.results)

@@ -16,7 +16,7 @@ from optax_ext._src.steps.value_and_step.plan import Batch, LoopPlan, Use
 from optax_ext._src.steps.value_and_step.training_graph import fetch_of
 from pallas_kernels.places import any_on_host, fenced, is_on_host
 from pallas_kernels.task import Arrays
-from pallas_kernels.tracing.graph import Node, Step
+from pallas_kernels.tracing.graph import Node, Operation
 
 
 def values_of(nodes: PyTree) -> PyTree:
@@ -34,8 +34,8 @@ def _along(path: Sequence[Node], layer: jax.Array) -> jax.Array:
     """A layer of the first node, after the conversions that lead to the last."""
     for node in path[1:]:
         # A constraint may split the layers, and the layer is on the device already.
-        if node.step and node.operation not in ("sharding_constraint", "device_put"):
-            (layer,) = node.step.equation.run(layer)
+        if node.maker and node.operation not in ("sharding_constraint", "device_put"):
+            (layer,) = node.maker.equation.run(layer)
     return layer
 
 
@@ -88,8 +88,8 @@ def _update_layer(
 
 
 class Loop:
-    def __init__(self, step: Step, plan: LoopPlan) -> None:
-        self._step = step
+    def __init__(self, operation: Operation, plan: LoopPlan) -> None:
+        self._operation = operation
         self._scan = plan.scan
         self._plan = plan
         self.readings = [use for use in plan.uses if not use.batch.updates]
@@ -101,7 +101,7 @@ class Loop:
         """Gives the scan's results their values. It updates too, unless that has to wait."""
         updates = [] if self._plan.runs_twice else self.updates
         carry, kept = self._run(self.readings, updates, self._plan.kept)
-        nodes = [*self._step.outputs[: self._scan.carries], *self._plan.kept]
+        nodes = [*self._operation.outputs[: self._scan.carries], *self._plan.kept]
         for node, value in zip(nodes, [*carry, *kept], strict=True):
             node.value = value
 
@@ -112,7 +112,7 @@ class Loop:
         self, readings: Sequence[Use], updates: Sequence[Use], kept: Sequence[Node]
     ) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
         """The scan's final carry, and those of its stacked results that are `kept`."""
-        scan, inputs = self._scan, self._step.inputs
+        scan, inputs = self._scan, self._operation.inputs
         constants = values_of(inputs[: scan.constants])
         first_carry = values_of(inputs[scan.constants : scan.constants + scan.carries])
         sliced = inputs[scan.constants + scan.carries :]

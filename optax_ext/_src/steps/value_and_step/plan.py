@@ -12,9 +12,9 @@ from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.engine.work import Updating
 from optax_ext._src.formats.storage import is_scale
-from optax_ext._src.steps.value_and_step.training_graph import StepTrace, fetch_of
+from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph, fetch_of
 from pallas_kernels.tracing import primitive
-from pallas_kernels.tracing.graph import HANDS_ON, Node, Step
+from pallas_kernels.tracing.graph import HANDS_ON, Node, Operation
 from pallas_kernels.tracing.jaxprs import Scan, scan_of
 
 _NO_SCAN = "its gradient does not come straight from a scan over stacked layers"
@@ -24,9 +24,9 @@ UNKNOWN_FORM = f"the form of JAX {jax.__version__}'s backward scan is not known"
 class Batch:
     """The jobs of one equation of the primitive, with nodes in place of their arrays."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, operation: Operation) -> None:
         work, self.request, self.results = primitive.read(
-            step.equation.params, step.inputs, step.outputs
+            operation.equation.params, operation.inputs, operation.outputs
         )
         self.updates = isinstance(work, Updating)
         """Whether it updates leaves, rather than add them up."""
@@ -75,8 +75,7 @@ class Timing(NamedTuple):
 
 
 def _splits_layers(spec: jax.P) -> bool:
-    # Newer JAX refuses to index a spec that has reduced axes, and 0.10.0 has no `partitions`.
-    return any(getattr(spec, "partitions", spec)[:1])
+    return any(spec.partitions[:1])  # JAX refuses to index a spec that has reduced axes.
 
 
 def _against_update(use: Use) -> str | None:
@@ -87,7 +86,7 @@ def _against_update(use: Use) -> str | None:
     if not arrays.keys() >= set(job.results):
         return "its update passes through another transformation before it is applied"
     if len(job.plan.shape) == 1 and any(map(is_scale, arrays)):
-        return "its layers share blocks of 8-bit codes"
+        return "it has one value for each layer, and those share their 8-bit or 4-bit scales"
     specs = {x.aval.sharding.spec for name, x in arrays.items() if not is_scale(name)}
     results = use.batch.results[use.number].items()
     changes_type = any(
@@ -99,13 +98,15 @@ def _against_update(use: Use) -> str | None:
 
 
 class EarlyPlan:
-    def __init__(self, trace: StepTrace) -> None:
+    def __init__(self, trace: TrainingGraph) -> None:
         self._trace = trace
         self.paths = trace.paths
         results = jax.tree.leaves(trace.results)
-        self.steps = trace.steps_for(results, with_effects=True)
-        self.batches = {x: Batch(x) for x in self.steps if x.equation.name == primitive.NAME}
-        self._reads = collections.Counter(node for step in self.steps for node in step.inputs)
+        self.operations = trace.operations_for(results, with_effects=True)
+        self.batches = {x: Batch(x) for x in self.operations if x.equation.name == primitive.NAME}
+        self._reads = collections.Counter(
+            node for operation in self.operations for node in operation.inputs
+        )
         self._reads.update(results)
         self._uses = collections.defaultdict[Node, list[Use]](list)
         for batch in self.batches.values():
@@ -115,31 +116,36 @@ class EarlyPlan:
                     self._uses[use.path[0]].append(use)
 
         sources = dict.fromkeys(node.path(HANDS_ON)[0] for node in trace.gradients.values())
-        self._reasons = {source: self._objection(source) for source in sources}
-        early = collections.defaultdict[Step, list[Node]](list)
+        self._reasons = {source: self._why_stored(source) for source in sources}
+        early = collections.defaultdict[Operation, list[Node]](list)
         for source, reason in self._reasons.items():
-            if reason is None and source.step:
-                early[source.step].append(source)
-        rebuilt = dict.fromkeys([*early, *filter(self._slices_host_memory, self.steps)])
-        self.loops = {step: self._loop(step, early.get(step, ()), early) for step in rebuilt}
+            if reason is None and source.maker:
+                early[source.maker].append(source)
+        rebuilt = dict.fromkeys([*early, *filter(self._slices_host_memory, self.operations)])
+        self.loops = {
+            operation: self._loop(operation, early.get(operation, ()), early)
+            for operation in rebuilt
+        }
 
-    def _slices_host_memory(self, step: Step) -> bool:
-        scan = self._scan(step) if step.equation.name == "scan" else None
-        return scan is not None and any(map(fetch_of, step.inputs[scan.constants + scan.carries :]))
+    def _slices_host_memory(self, operation: Operation) -> bool:
+        scan = self._scan(operation) if operation.equation.name == "scan" else None
+        return scan is not None and any(
+            map(fetch_of, operation.inputs[scan.constants + scan.carries :])
+        )
 
-    def _scan(self, step: Step) -> Scan | None:
-        return scan_of(step.equation, [node.aval for node in step.inputs])
+    def _scan(self, operation: Operation) -> Scan | None:
+        return scan_of(operation.equation, [node.aval for node in operation.inputs])
 
-    def _prerequisites(self, uses: Iterable[Use]) -> list[Step]:
-        return self._trace.steps_for(node for use in uses for node in use.needs)
+    def _prerequisites(self, uses: Iterable[Use]) -> list[Operation]:
+        return self._trace.operations_for(node for use in uses for node in use.needs)
 
-    def _objection(self, source: Node) -> str | None:
+    def _why_stored(self, source: Node) -> str | None:
         """Why the gradient that this node holds has to be stored, if it has."""
         if not self._trace.is_readable:
             return UNKNOWN_FORM
-        if source.step is None or source.operation != "scan" or not source.aval.size:
+        if source.maker is None or source.operation != "scan" or not source.aval.size:
             return _NO_SCAN
-        if (scan := self._scan(source.step)) is None:
+        if (scan := self._scan(source.maker)) is None:
             return UNKNOWN_FORM
         if source.position < scan.carries:
             return "all rounds of the scan share it"
@@ -158,35 +164,40 @@ class EarlyPlan:
                 return "its layers are split over devices"
             if use.batch.updates and (reason := _against_update(use)):
                 return reason
-        return self._against_order(source.step, self._prerequisites(uses))
+        return self._against_order(source.maker, self._prerequisites(uses))
 
-    def _against_order(self, scan: Step, prerequisites: Sequence[Step]) -> str | None:
-        if any(step in self.batches and self.batches[step].updates for step in prerequisites):
+    def _against_order(self, scan: Operation, prerequisites: Sequence[Operation]) -> str | None:
+        if any(
+            operation in self.batches and self.batches[operation].updates
+            for operation in prerequisites
+        ):
             return "its update depends on another one"
         if scan.equation.has_effects and any(x.equation.name == "scan" for x in prerequisites):
             return "a second backward pass would repeat the side effects of the loss"
-        if any(step.equation.has_effects for step in prerequisites):
-            earlier = set(self.steps[: self.steps.index(scan)])
+        if any(operation.equation.has_effects for operation in prerequisites):
+            earlier = set(self.operations[: self.operations.index(scan)])
             if any(x.equation.has_effects and x not in earlier for x in prerequisites):
                 return "its update depends on a side effect that comes after the scan"
         return None
 
-    def _loop(self, step: Step, sources: Sequence[Node], scans: Iterable[Step]) -> LoopPlan:
-        scan = self._scan(step)
+    def _loop(
+        self, operation: Operation, sources: Sequence[Node], scans: Iterable[Operation]
+    ) -> LoopPlan:
+        scan = self._scan(operation)
         assert scan is not None
         uses = [use for source in sources for use in self._uses[source]]
-        kept = [x for x in step.outputs[scan.carries :] if self._reads[x] and x not in sources]
+        kept = [x for x in operation.outputs[scan.carries :] if self._reads[x] and x not in sources]
         runs_twice = not set(self._prerequisites(uses)).isdisjoint(scans)
         return LoopPlan(scan, uses, kept, runs_twice)
 
     def timing(self, path: str) -> Timing:
         source = self._trace.gradients[path].path(HANDS_ON)[0]
-        if (reason := self._reasons[source]) or source.step is None:
+        if (reason := self._reasons[source]) or source.maker is None:
             return Timing(path, is_early=False, saved_bytes=0, reason=str(reason))
         layers = source.aval.shape[0]
         saved = source.aval.size // layers * (layers - 1) * source.aval.dtype.itemsize
         how = "it is updated inside the backward scan"
-        if self.loops[source.step].runs_twice:
+        if self.loops[source.maker].runs_twice:
             how += ", after a first pass for the norm"
         return Timing(path, is_early=True, saved_bytes=saved, reason=how)
 

@@ -22,7 +22,7 @@ def _is_worth_opening(call: Equation) -> bool:
     return is_wanted and call.name != "custom_jvp_call"
 
 
-class StepTrace(Graph):
+class TrainingGraph(Graph):
     """`backward` returns the value and the gradients, which `update` takes."""
 
     def __init__(
@@ -42,7 +42,7 @@ class StepTrace(Graph):
     def open(self, call: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
         """Like `jax.checkpoint` itself, keeps XLA from reusing what is to be computed again."""
         if call.params.get("prevent_cse") and call.params.get("differentiated"):
-            computed = list(dict.fromkeys(x for x in inputs if x.step and not fetch_of(x)))
+            computed = list(dict.fromkeys(x for x in inputs if x.maker and not fetch_of(x)))
             barrier = Equation(
                 name="optimization_barrier",
                 params={},

@@ -12,37 +12,35 @@ from jax.typing import ArrayLike, DTypeLike
 from optax_ext._src.chains.call import Call
 from optax_ext._src.chains.driver import Driver
 from optax_ext._src.chains.gate import Ending, Gate
-from optax_ext._src.chains.parts import find, is_weighted, is_window
 from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.chains.transformation import Driven, Wrapper
 from optax_ext._src.chains.visible import visible_params, warn_of_frozen, wide, with_zeros
 from optax_ext._src.engine.body import GRAD_NORM
 from optax_ext._src.engine.guards import sum_of_squares
-from optax_ext._src.engine.plan import Leaves, Plan, is_trainable, plan_leaves, values_of
+from optax_ext._src.engine.plan import Leaves, Plan, plan_leaves, values_of
 from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.extra import WINDOW_ARGUMENTS, Extra, Guards, handed_on
 from optax_ext._src.inputs.row_grad import RowGrad
-from optax_ext._src.inputs.trees import PyTree, Tree, is_inexact
-from optax_ext._src.optimizers.settings import WINDOW_ARGUMENTS, Extra, Guards, handed_on
+from optax_ext._src.inputs.trees import PyTree, Tree, is_inexact, is_trainable
+from optax_ext._src.state.counts import zero
 from optax_ext._src.state.fields import by_leaf, fresh_field, refilled
 from optax_ext._src.state.fit import check_leaf, check_type, misfit
-from optax_ext._src.state.fresh import as_array, fresh_leaf, zero
+from optax_ext._src.state.fresh import as_array, fresh_leaf
+from optax_ext._src.state.search import WindowState, find
 from optax_ext._src.wrappers.accumulate import sums
 from optax_ext._src.wrappers.accumulate.sums import TOTAL
-from optax_ext._src.wrappers.accumulate.window import (
-    AccumulateState,
-    State,
-    WeightedAccumulateState,
-    Window,
-)
+from optax_ext._src.wrappers.accumulate.window import Window
+from optax_ext.states import AccumulateState, WeightedAccumulateState
+from pallas_kernels.places import fetched
 from pallas_kernels.task import Arrays
 
 
 def _for_inner(extra: Extra, inner_state: PyTree, window: Window) -> Extra:
     """A window within this one is closed along with it, and takes it as one micro-batch."""
     passed = {k: x for k, x in handed_on(extra).items() if k not in WINDOW_ARGUMENTS}
-    if find(is_window, inner_state):
+    if find(WindowState, inner_state):
         passed["close_window"] = extra.get("close_window")
-    if find(is_weighted, inner_state):
+    if find(WeightedAccumulateState, inner_state):
         passed["batch_weight"] = window.total_weight
     return passed
 
@@ -56,7 +54,7 @@ def _untouched(
         grad = driver.leaves.grads[plan.position]
         is_lazy = plan.path in lazy
         if not is_inexact(values_of(grad)) or (is_lazy and isinstance(grad, RowGrad)):
-            masks[plan.position] = sums.untouched(totals[plan.position], by_rows=is_lazy)
+            masks[plan.position] = sums.untouched(fetched(totals[plan.position]), by_rows=is_lazy)
     return masks
 
 
@@ -87,7 +85,7 @@ class _Accumulator(Wrapper):
     def _length(self, windows: jax.Array) -> ArrayLike:
         return checks.count("every", self.every(windows) if callable(self.every) else self.every)
 
-    def fresh_state(self, params: PyTree) -> State:
+    def fresh_state(self, params: PyTree) -> WindowState:
         with jax.ensure_compile_time_eval():
             self._length(jnp.int32(0))
         tree = Tree.of(params)
@@ -106,7 +104,7 @@ class _Accumulator(Wrapper):
         )
         return WeightedAccumulateState(*state, zero("float32")) if self.weighted else state
 
-    def _checked_sums(self, leaves: Leaves, state: State) -> list[Arrays]:
+    def _checked_sums(self, leaves: Leaves, state: WindowState) -> list[Arrays]:
         tree = leaves.tree
         stored = by_leaf(tree, {TOTAL: state.total})
         for i, plan in leaves.plans.items():
@@ -115,8 +113,11 @@ class _Accumulator(Wrapper):
                 check_leaf(formats, plan.shape, stored[i], tree.paths[i])
         return stored
 
-    def drive(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Driven:
-        if is_window(state) and is_weighted(state) != self.weighted:
+    def drive(self, grads: PyTree, state: WindowState, params: PyTree, extra: Extra) -> Driven:
+        if (
+            isinstance(state, WindowState)
+            and isinstance(state, WeightedAccumulateState) != self.weighted
+        ):
             misfit("weighted", f"it was made with weighted={not self.weighted}")
         check_type(state, WeightedAccumulateState if self.weighted else AccumulateState)
         guards = Guards().for_call(extra)

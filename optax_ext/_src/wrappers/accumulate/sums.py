@@ -13,12 +13,14 @@ from optax_ext._src.engine.body import GRAD, LeafBody
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Plan
 from optax_ext._src.engine.scalars import StepScalars, scalar_dtype, step_key
-from optax_ext._src.formats.floats import Floats, widened
+from optax_ext._src.formats.base import Slot
+from optax_ext._src.formats.floats import Floats
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import WeightFormat
-from optax_ext._src.optimizers.rules.base import Slot
-from optax_ext._src.optimizers.settings import Guards
-from optax_ext._src.wrappers.accumulate.window import State, Window
+from optax_ext._src.inputs.dtypes import widened
+from optax_ext._src.inputs.extra import Guards
+from optax_ext._src.state.search import WindowState
+from optax_ext._src.wrappers.accumulate.window import Window
 from pallas_kernels.dispatch import Request
 from pallas_kernels.task import Arrays, Tile
 
@@ -53,7 +55,7 @@ def job(plan: Plan, stored: Arrays, sum_dtype: str | None) -> Job:
         body=LeafBody(maths=_maths, formats=own, noisy=own.stochastic),
         results=(TOTAL,),
         state_bytes=stored[TOTAL].nbytes,
-        note="only the sum of its gradients is ours",
+        note="this is the sum of its gradients, and XLA runs the optimizer inside accumulate",
     )
 
 
@@ -63,7 +65,7 @@ def untouched(total: jax.Array, *, by_rows: bool) -> jax.Array:
     return marked.all(tuple(range(1, total.ndim)), keepdims=True) if by_rows else marked.all()
 
 
-def scalars(jobs: list[Job], window: Window, state: State, guards: Guards) -> StepScalars:
+def scalars(jobs: list[Job], window: Window, state: WindowState, guards: Guards) -> StepScalars:
     dtype = scalar_dtype(job.plan.dtype for job in jobs)
     share = 1 / jnp.where(window.closes, window.divisor, 1).astype(dtype)
     own = {"number": window.number, "share": share}

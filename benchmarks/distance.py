@@ -4,6 +4,7 @@ Run it from the repository's root: python -m benchmarks.distance
 """
 
 import json
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -11,29 +12,54 @@ import jax.numpy as jnp
 import optax_ext
 from benchmarks.machine import RESULTS
 
-SHAPE, STEPS, SIGNAL = (64, 128), 5000, 0.1
+SHAPE = 64, 128
+Gradient = Callable[[jax.Array], jax.Array]
+"""Of the step's number."""
 
 
-def _distance(state_dtype: str | None, steps: int) -> float:
-    """Each gradient is unit noise about `SIGNAL`, times a size that is its element's own."""
-    tx = optax_ext.adam(1e-3, state_dtype=state_dtype)
-    sizes = jnp.exp(jax.random.normal(jax.random.key(0), SHAPE))
-
-    def advance(run: tuple[jax.Array, object], key: jax.Array) -> tuple[object, None]:
-        params, state = run
-        grads = sizes * (SIGNAL + jax.random.normal(key, SHAPE))
-        return optax_ext.step(tx, grads, state, params), None
-
-    start, keys = jnp.zeros(SHAPE), jax.random.split(jax.random.key(1), steps)
-    (params, _), _ = jax.lax.scan(advance, (start, tx.init(start)), keys)
-    return -float(params.mean())
+def _noise(number: jax.Array) -> jax.Array:
+    return jax.random.normal(jax.random.fold_in(jax.random.key(1), number), SHAPE)
 
 
-def distance_ratio(state_dtype: str, steps: int = STEPS) -> float:
-    return _distance(state_dtype, steps) / _distance(None, steps)
+def noisy(number: jax.Array) -> jax.Array:
+    """Unit noise about a mean of 0.1, times a size that is each element's own."""
+    return jnp.exp(jax.random.normal(jax.random.key(0), SHAPE)) * (0.1 + _noise(number))
+
+
+def beside_a_loud_one(number: jax.Array, loudness: jax.Array | float = 1e3) -> jax.Array:
+    return jnp.ones(SHAPE).at[:, ::32].set(loudness)
+
+
+def shrinking(number: jax.Array) -> jax.Array:
+    return (0.3 + _noise(number)) * jnp.where(number < 2000, 1, 1e-3)
+
+
+def distances(gradient: Gradient, steps: range, **options: object) -> jax.Array:
+    """How far each element moves in these steps."""
+    tx, zeros = optax_ext.adam(1.0, **options), jnp.zeros(SHAPE)
+
+    def advance(number: jax.Array, run: tuple[jax.Array, object]) -> tuple[jax.Array, object]:
+        step, state = optax_ext.step(tx, gradient(number), run[1], zeros)
+        return run[0] - (number >= steps.start) * step, state
+
+    return jax.lax.fori_loop(0, steps.stop, advance, (zeros, tx.init(zeros)))[0]
+
+
+def distance_ratio(gradient: Gradient, steps: range, state_dtype: str, **options: object) -> float:
+    narrow, wide = (
+        distances(gradient, steps, state_dtype=x, **options) for x in (state_dtype, None)
+    )
+    return float(narrow.mean() / wide.mean())
 
 
 if __name__ == "__main__":
-    ratios = {name: round(distance_ratio(name), 3) for name in ("bfloat16", "int8", "int4")}
-    print(ratios)
-    (RESULTS / "distance.json").write_text(json.dumps({"steps": STEPS} | ratios, indent=1) + "\n")
+    cases = {noisy: range(5000), beside_a_loud_one: range(1000), shrinking: range(8000, 10_000)}
+    report = {
+        gradient.__name__: {
+            name: round(distance_ratio(gradient, steps, name), 3)
+            for name in ("bfloat16", "int8", "int4")
+        }
+        for gradient, steps in cases.items()
+    }
+    print(report)
+    (RESULTS / "distance.json").write_text(json.dumps(report, indent=1) + "\n")

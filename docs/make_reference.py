@@ -16,6 +16,8 @@ PAGE = Path(__file__).with_name("reference.md")
 HEAD = """# API reference
 
 This page lists the whole public interface. `make reference` writes it from the docstrings.
+`optax_ext.__version__` is the installed version, and `optax_ext.states` has the types of
+[the state format](state.md).
 """
 
 
@@ -57,6 +59,7 @@ def page() -> str:
         section(f"{module.__name__}.{name}", getattr(module, name))
         for module in (optax_ext, optax_ext.flax, optax_ext.interop)
         for name in module.__all__
+        if callable(getattr(module, name))
     ]
     return HEAD + "\n" + "\n\n".join(sections) + "\n"
 

@@ -9,7 +9,7 @@ from flax import serialization
 from jax.sharding import AxisType
 
 import optax_ext
-from benchmarks.distance import distance_ratio
+from benchmarks.distance import beside_a_loud_one, distance_ratio, distances, noisy, shrinking
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
 from optax_ext import interop
 from tests.helpers import assert_same_up_to_ties, jitted_advance, random_tree, train
@@ -85,7 +85,7 @@ def test_each_leaf_follows_its_own_choice():
 
 
 def test_it_travels_as_far_as_float32():
-    assert 0.95 < distance_ratio(THREE_BYTES["state_dtype"], steps=2000) < 1.05
+    assert 0.95 < distance_ratio(noisy, range(2000), "int4") < 1.05
 
 
 def test_converting_rounds_each_moment_to_its_nearest_code():
@@ -152,36 +152,18 @@ def test_other_options_refuse_the_state_and_it_theirs(other):
             tx.update(GRADS[0], maker.init(PARAMS), PARAMS)
 
 
-def summed_steps(gradient, steps, *, start=0, **options):
-    """The sum of the steps from `start` on, and that of their sizes."""
-    tx, zeros = optax_ext.adam(1.0, **options), jnp.zeros((64, 64))
-
-    def once(number, carry):
-        step, state = optax_ext.step(tx, gradient(number), carry[1], zeros)
-        return carry[0] + (number >= start) * jnp.stack([-step, abs(step)]), state
-
-    return jax.lax.fori_loop(0, steps, once, (jnp.stack([zeros] * 2), tx.init(zeros)))[0]
-
-
 def test_a_loud_gradient_does_not_stall_its_block():
-    def distance(first, later):
+    @jax.jit
+    def by_column(first, later):
         def gradient(number):
-            return jnp.ones((64, 64)).at[:, 0].set(jnp.where(number, later, first))
+            return beside_a_loud_one(number, jnp.where(number, later, first))
 
-        return summed_steps(gradient, 1000, state_dtype="int4")[0, :, 1:32].mean(0)
+        return distances(gradient, range(1000), state_dtype="int4")[:, 1:32].mean(0)
 
     for loud in ((100.0, 100.0), (1e3, 1e3), (1e4, 1e4), (1e5, 1.0)):
-        np.testing.assert_allclose(jax.jit(distance)(*loud), 1000, rtol=0.25)
+        np.testing.assert_allclose(by_column(*loud), 1000, rtol=0.25)
 
 
 @pytest.mark.parametrize("b1", [0.9, 0.95])
 def test_steps_keep_their_length_after_the_gradients_shrink(b1):
-    def gradient(number):
-        noise = jax.random.normal(jax.random.key(number), (64, 64))
-        return (0.3 + noise) * jnp.where(number < 2000, 1, 1e-3)
-
-    found, expected = (
-        summed_steps(gradient, 10_000, start=8000, b1=b1, state_dtype=dtype).mean((1, 2))
-        for dtype in ("int4", None)
-    )
-    np.testing.assert_allclose(found, expected, rtol=0.25)
+    assert 0.75 < distance_ratio(shrinking, range(8000, 10_000), "int4", b1=b1) < 1.25

@@ -82,11 +82,11 @@ def test_map_params_works_with_a_new_transformation(dtypes):
 @pytest.mark.parametrize(
     "tx",
     [
-        optax.chain(optax_ext.adam(1e-3), optax.scale(0.5)),
-        optax.chain(optax_ext.adam(1e-3), optax.contrib.reduce_on_plateau()),
-        optax.chain(optax_ext.scale_by_adam(), optax.scale_by_learning_rate(1e-3)),
+        optax.chain(optax_ext.adam(1e-3), optax.clip(0.5)),
+        optax.apply_if_finite(optax.chain(optax_ext.adam(1e-3), optax.scale(0.5)), 3),
+        optax.chain(optax_ext.scale_by_adam(), optax.clip(0.5), optax.scale(-1e-3)),
     ],
-    ids=["scale", "plateau", "direction"],
+    ids=["function", "cond", "direction"],
 )
 def test_a_chain_that_would_freeze_16_bit_weights_warns(tx):
     params = ONE.astype("bfloat16")
@@ -183,10 +183,8 @@ def test_eager_steps_keep_only_the_latest_transformations_alive():
     assert [reference() for reference in references[:4]] == [None] * 4
 
 
-@pytest.mark.parametrize(
-    ("step", "expected"), [(optax_ext.step, 1), (optax_ext.step_with_metrics, 2)]
-)
-def test_nested_wrappers_trace_their_optimizer_once_and_a_report_once_more(step, expected):
+@pytest.mark.parametrize("step", [optax_ext.step, optax_ext.step_with_metrics])
+def test_nested_wrappers_trace_their_optimizer_once(step):
     def traces(depth):
         seen = []
         tx = optax.stateless(lambda grads, _: seen.append(1) or grads)
@@ -196,7 +194,7 @@ def test_nested_wrappers_trace_their_optimizer_once_and_a_report_once_more(step,
         jax.eval_shape(functools.partial(step, tx), ONE, tx.init(ONE), ONE)
         return len(seen)
 
-    assert [traces(depth) for depth in (1, 5)] == [expected] * 2
+    assert [traces(depth) for depth in (1, 5)] == [1, 1]
 
 
 def test_map_params_works_where_it_cannot_be_seen(monkeypatch):

@@ -105,35 +105,22 @@ def test_an_unjitted_step_reads_the_shardings_from_the_arrays():
     assert_same_up_to_ties(result, train(tx, whole, [whole]))
 
 
-@pytest.mark.parametrize("tell", ["types", "shardings"])
-def test_inside_shard_map_the_norm_is_global(tell):
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map_the_norm_is_global(check_vma):
     mesh, tx = (
         make_mesh("automatic"),
         optax_ext.adamw(0.01, eps=1e-3, clip_norm=1.0, skip_nonfinite=True),
     )
-    params, extra = random_tree(SHAPES), dict(shardings=SPECS) if tell == "shardings" else {}
+    params = random_tree(SHAPES)
 
-    @jax.shard_map(mesh=mesh, in_specs=(SPECS,), out_specs=SPECS, check_vma=tell == "types")
+    @jax.shard_map(mesh=mesh, in_specs=(SPECS,), out_specs=SPECS, check_vma=check_vma)
     def step(params):
-        return optax_ext.step(tx, params, tx.init(params), params, **extra)[0]
+        return optax_ext.step(tx, params, tx.init(params), params, shardings=SPECS)[0]
 
     sharded = jax.device_put(params, shardings_on(mesh, SPECS))
     compiled = jax.jit(step).lower(sharded).compile()
     assert_only_scalars_move(compiled, any_at_all=True)
     assert_close(compiled(sharded), train(tx, params, [params])[0])
-
-
-def test_a_norm_that_might_be_only_a_shards_is_refused():
-    tx = optax_ext.adam(0.1, clip_norm=1.0)
-    step = jax.shard_map(
-        lambda x: tx.update(x, tx.init(x))[0],
-        mesh=make_mesh("automatic"),
-        in_specs=P("x"),
-        out_specs=P("x"),
-        check_vma=False,
-    )
-    with pytest.raises(ValueError, match="check_vma=True"):
-        jax.eval_shape(step, jnp.ones(8))
 
 
 def test_pmap_works():

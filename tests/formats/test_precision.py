@@ -94,15 +94,6 @@ def test_updates_have_the_gradients_dtype(factory, grad_dtype):
     assert tx.update(full(1, grad_dtype), tx.init(full(1)), full(1))[0].dtype == grad_dtype
 
 
-def test_a_master_stands_in_for_params_that_are_not_passed():
-    tx, params = optax_ext.adam(1e-3), full(1)
-    state = tx.init(params)
-    for _ in range(50):
-        updates, state = tx.update(full(1), state)
-        params = optax.apply_updates(params, updates)
-    assert_identical(params, full(0.95))
-
-
 def test_an_injected_beta_needs_float32(route):
     with pytest.raises(ValueError, match="hyperparam_dtype"):
         optax.inject_hyperparams(optax_ext.adam)(0.25).init(full(1))

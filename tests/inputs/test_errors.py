@@ -98,8 +98,8 @@ def test_a_bad_tree_option_or_step_argument_is_named(options, extra, message):
     ("options", "message"),
     [
         (dict(weight_decay=0.1), "weight_decay"),
-        (dict(master_weights="int16"), "master weight"),
-        (dict(master_weights=None), "Stochastic"),
+        (dict(master_weights="int16"), "16-bit weight"),
+        (dict(master_weights=None), "16-bit weight"),
     ],
 )
 def test_missing_params_are_asked_for(options, message):

@@ -229,7 +229,7 @@ def test_kernels_run_on_each_of_four_shards(chip, how):
             tx, lambda _, spec: spec, state, specs, transform_non_params=lambda _: P()
         )
         local = jax.shard_map(
-            functools.partial(optax_ext.step, tx),
+            functools.partial(optax_ext.step, tx, shardings=specs),
             mesh=mesh,
             in_specs=(specs, state_specs, specs),
             out_specs=(specs, state_specs),

@@ -80,8 +80,13 @@ def _missing(name):
 @pytest.mark.parametrize(
     ("owner", "name", "value", "reason"),
     [
-        (importlib.metadata, "version", _missing, r"needs llvmlite\. Install optax-ext\[cpu\]"),
-        (importlib.metadata, "version", lambda _: "0.44.0rc1", "0.50 or newer, not 0.44.*Install"),
+        (importlib.metadata, "version", _missing, r"needs llvmlite\. Run pip install"),
+        (
+            importlib.metadata,
+            "version",
+            lambda _: "0.44.0rc1",
+            "0.50 or newer, not 0.44.*pip install",
+        ),
         (cpu.platform, "machine", lambda: "riscv64", f"not {sys.platform} on riscv64"),
         (machine, "missing_features", lambda: ["f16c"], "processor with F16C"),
         (ffi, "installed_version", lambda: (1, 0), "calling interface.*older JAX"),

@@ -76,7 +76,7 @@ def test_within_shard_map_it_has_to_be_told_the_split():
         return jax.jit(mapped)(GRADS, PARAMS)
 
     assert_as_on_one_device(run(optax_ext.with_shardings(MUON, specs)))
-    with pytest.raises(ValueError, match=r"which axes of \['first'\].*with_shardings"):
+    with pytest.raises(ValueError, match=r"cannot see that for \['first'\].*with_shardings"):
         run(MUON)
 
 

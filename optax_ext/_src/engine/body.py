@@ -47,7 +47,8 @@ class LeafBody:
     def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         format = self.formats.weight
         step = StepScalars.of(scalars, format.working_dtype)
-        noise = step.noise(operands, tile) if self.noisy else None
+        counter = step.counter(operands, tile) if self.formats.shared_array else None
+        noise = step.noise(operands, tile, counter) if self.noisy else None
 
         values = dict(operands)
         if PARAM in operands:
@@ -59,7 +60,6 @@ class LeafBody:
 
         results = self.maths(values, step, tile)
         change = results.pop(UPDATE, None)
-        counter = step.counter(operands, tile) if self.formats.shared_array else None
         results = self.formats.encode(results, noise, tile, step.own, counter=counter)
         if change is None:
             return results

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._src.formats.bits import scramble, stream
+from optax_ext._src.formats.bits import scramble, stir, stream
 from pallas_kernels.task import Arrays, Scalars, Tile
 
 T = TypeVar("T")
@@ -75,7 +75,9 @@ class StepScalars(NamedTuple):
         assert self.noise_key is not None
         return (operands[INDEX] if INDEX in operands else tile.index()) + self.noise_key
 
-    def noise(self, operands: Arrays, tile: Tile) -> jax.Array:
+    def noise(self, operands: Arrays, tile: Tile, counter: jax.Array | None) -> jax.Array:
+        if counter is not None:
+            return stir(counter)
         return scramble(self._keyed_index(operands, tile))
 
     def counter(self, operands: Arrays, tile: Tile) -> jax.Array:

@@ -40,6 +40,12 @@ def scramble(x: jax.Array) -> jax.Array:
     return x ^ _shift_down(x, 16)
 
 
+def stir(x: jax.Array) -> jax.Array:
+    """Half the work of `scramble`, for counters that a multiplier has already spread apart."""
+    x *= wrap_int32(0x85EBCA6B)
+    return (x ^ _shift_down(x, 15)) * wrap_int32(0xC2B2AE35)
+
+
 def stream(noise: jax.Array, number: int) -> jax.Array:
     """One of several streams from one hash: an odd multiplier stirs all its bits into the top."""
     return noise * wrap_int32(pow(0x9E3779B1, number, 2**32))

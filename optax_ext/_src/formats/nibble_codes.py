@@ -38,26 +38,29 @@ _QUARTER = MANTISSA - 2
 _SHIFT = 192.0  # A sum with this has its whole part from bit 16 on, in two's complement.
 
 
-def _even_dither(counter: jax.Array, is_wide: jax.Array, tile: Tile) -> jax.Array:
-    """What to add to a position between two codes, in 23 bits, so that cutting it off rounds it.
+def _even_dither(counter: jax.Array, places: jax.Array, tile: Tile) -> jax.Array:
+    """What to add to the bits of `nu` so that dropping the lowest `places` rounds them.
 
     In one step `nu` moves by a small share of a code. Under random noise the number of its jumps
     would vary so much that steps grow too long. This dither turns by an irrational share in each
     step, so the jumps come at even intervals. Each width has its own share, or a change of width
     would always meet the same part of the turn.
     """
-    turn = tile.spread(jnp.where(is_wide, jnp.int32(_WIDE_TURN), jnp.int32(_NARROW_TURN)))
-    uniform = (counter * turn) >> (32 - MANTISSA + 5)
-    up = tile.spread(jnp.where(is_wide, jnp.int32(_DOWN_SLOPE), jnp.int32(_NARROW_UP_SLOPE)))
-    return (uniform * jnp.where(uniform < 0, up, jnp.int32(_DOWN_SLOPE))) & ((1 << MANTISSA) - 1)
+
+    def by_width(narrow: int, wide: int) -> jax.Array:
+        return tile.spread(jnp.where(places > MANTISSA, jnp.int32(wide), jnp.int32(narrow)))
+
+    uniform = (counter * by_width(_NARROW_TURN, _WIDE_TURN)) >> (32 - MANTISSA + 5)
+    up, down = by_width(_NARROW_UP_SLOPE, 4 * _DOWN_SLOPE), by_width(_DOWN_SLOPE, 4 * _DOWN_SLOPE)
+    return (uniform * jnp.where(uniform < 0, up, down)) & tile.spread((1 << places) - 1)
 
 
 def _window(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The bits that code 0 would stand for, and the log2 of the octaves between two codes."""
+    """The bits that code 0 would stand for, and the number of bits that a code drops."""
     is_wide = scale < _LOWEST_NARROW_SCALE
     top = jnp.where(is_wide, (scale + 128) * 16 + 27, scale + _SCALE_BIAS)
-    width = jnp.where(is_wide, jnp.int32(2), jnp.int32(0))
-    return (top - (_TOP << width)) << MANTISSA, width
+    places = jnp.where(is_wide, jnp.int32(MANTISSA + 2), jnp.int32(MANTISSA))
+    return (top << MANTISSA) - (_TOP << places), places
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,8 +80,8 @@ class OctaveCodes:
     ) -> jax.Array:
         assert scale is not None
         code = stored.astype(jnp.int32) & 15
-        origin, width = _window(scale.astype(jnp.int32))
-        bits = tile.spread(origin) + code * tile.spread(1 << (MANTISSA + width))
+        origin, places = _window(scale.astype(jnp.int32))
+        bits = tile.spread(origin) + code * tile.spread(1 << places)
         bits = jnp.where(code == 0, jnp.int32(0), bits)
         return from_bits(jnp.where(code > _TOP, jnp.int32(INFINITY), bits))
 
@@ -92,14 +95,14 @@ class OctaveCodes:
         assert bound is not None
         bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
         scale = self._scale(bits, tile, bound)
-        origin, width = _window(scale)
-        nudge = dither(None, MANTISSA) if noise is None else _even_dither(noise, width > 0, tile)
-        origin, width = tile.spread(origin), tile.spread(width)
-        code = (((bits - origin) >> width) + nudge) >> MANTISSA
-        code = jnp.minimum(jnp.clip(code, 1, _TOP + 1), bits)
-        value = origin + ((code << MANTISSA) << width)
-        value = jnp.where((code == 0) | (code > _TOP), bits, value)
-        return Encoded(code, scale.astype(self.scale_dtype), from_bits(value))
+        origin, places = _window(scale)
+        half = tile.spread(1 << (places - 1))
+        nudge = half if noise is None else _even_dither(noise, places, tile)
+        origin = tile.spread(origin)
+        code = jnp.clip((bits - origin + nudge) >> tile.spread(places), 1, _TOP + 1)
+        value = jnp.where(code > _TOP, bits, origin + code * tile.spread(1 << places))
+        # Zero stays zero. Its mu is then too small for the value to matter as its bound.
+        return Encoded(jnp.minimum(code, bits), scale.astype(self.scale_dtype), from_bits(value))
 
 
 def _spacing(scale: jax.Array) -> jax.Array:

@@ -8,6 +8,7 @@ import functools
 import json
 from typing import Any
 
+import jax
 import optax
 from jax.sharding import AxisType
 
@@ -24,7 +25,7 @@ from benchmarks.compiled import (
     whole_step,
 )
 from benchmarks.machine import RESULTS, describe
-from benchmarks.models import LLAMA_70B, LLAMAS
+from benchmarks.models import LAYOUTS_OF_7B, LLAMA_70B, LLAMAS, Model
 from benchmarks.offloaded import host_bytes, offloaded_init, offloaded_step
 from benchmarks.optax_factories import clipped
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
@@ -50,6 +51,13 @@ CASES = {
 }
 
 
+def muon_for(model: Model, master_weights: str | None = "int8") -> optax.GradientTransformation:
+    matrix = optax.contrib.MuonDimensionNumbers(2, 1)
+    matrices = functools.partial(jax.tree.map, lambda x: matrix if x.ndim == 3 else False)
+    options = {"clip_norm": 1.0, "state_dtype": "int8", "master_weights": master_weights}
+    return optax_ext.muon(1e-3, matrices=matrices, **options)
+
+
 def measure() -> dict[str, Any]:
     results: dict[str, Any] = {size: {} for size in LLAMAS}
     for size, model in LLAMAS.items():
@@ -71,6 +79,18 @@ def main() -> None:
     on_mesh = bind(step_on_mesh, model=model, dtype="bfloat16", shardings=split)
     cases = {
         "7B, 3 bytes, value_and_step": bind(early_step, three, model, "bfloat16", "h100"),
+        **{
+            f"7B, {name}, value_and_step": bind(early_step, five, layout, "bfloat16", "h100")
+            for name, layout in LAYOUTS_OF_7B.items()
+        },
+        "7B, Muon, value_and_step": bind(early_step, muon_for(model), model, "bfloat16", "h100"),
+        "7B, Muon with no master, value_and_step": bind(
+            early_step, muon_for(model, master_weights=None), model, "bfloat16", "h100"
+        ),
+        "7B, Muon, step": bind(_STEP, muon_for(model), model, "bfloat16", "h100"),
+        "7B, Muon, state on the host, value_and_step": bind(
+            offloaded_step, muon_for(model), model, early=True
+        ),
         "7B, state on the host, value_and_step": bind(offloaded_step, five, model, early=True),
         "7B, state on the host, update": bind(offloaded_step, five, model, early=False),
         "70B, all on the host, value_and_step": bind(

@@ -70,9 +70,31 @@ def _transformer(layers: Any) -> Model:
     return Model({"ends": ends, "layers": layers}, batch, _transformer_loss)
 
 
-def _llama(*, layers: int, width: int, mlp_width: int) -> Model:
+class _InFours(llama.Llama):
+    """Each layer is rematerialised, and so is each group of four."""
+
+    def through_layers(self, x: jax.Array, layers: Any) -> jax.Array:
+        groups = jax.tree.map(lambda stack: stack.reshape(-1, 4, *stack.shape[1:]), layers)
+        layer = jax.checkpoint(self._layer)
+        group = jax.checkpoint(lambda x, group: jax.lax.scan(layer, x, group))
+        return jax.lax.scan(group, x, groups)[0]
+
+
+class _OnAxis1(llama.Llama):
+    """The layers are stacked as MaxText stacks them."""
+
+    @property
+    def shapes(self) -> Any:
+        shapes = super().shapes
+        return shapes | {"layers": {k: (x[1], x[0], *x[2:]) for k, x in shapes["layers"].items()}}
+
+    def through_layers(self, x: jax.Array, layers: Any) -> jax.Array:
+        return super().through_layers(x, jax.tree.map(lambda x: jnp.moveaxis(x, 1, 0), layers))
+
+
+def _llama(*, layers: int, width: int, mlp_width: int, kind: Any = llama.Llama) -> Model:
     """With 32,000 words, on 1024 tokens."""
-    model = llama.Llama(
+    model = kind(
         words=32000,
         layers=layers,
         width=width,
@@ -88,6 +110,14 @@ def _llama(*, layers: int, width: int, mlp_width: int) -> Model:
 LLAMAS = {
     "7B": _llama(layers=32, width=4096, mlp_width=11008),
     "13B": _llama(layers=40, width=5120, mlp_width=13824),
+}
+LAYOUTS_OF_7B = {
+    name: _llama(layers=32, width=4096, mlp_width=11008, kind=kind)
+    for name, kind in {
+        "a Python loop": functools.partial(llama.Llama, is_looped=True),
+        "regrouped into fours": _InFours,
+        "stacked on axis 1": _OnAxis1,
+    }.items()
 }
 LLAMA_70B = _llama(layers=80, width=8192, mlp_width=24576)
 MODELS = {

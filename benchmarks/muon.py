@@ -20,6 +20,7 @@ from benchmarks import trees
 from benchmarks.compiled import kernels, split_shardings, split_types, update_and_apply
 from benchmarks.machine import RESULTS, describe
 from benchmarks.models import LLAMAS, Model
+from pallas_kernels.tracing import primitive
 from pallas_kernels.tracing.graph import Graph
 
 SPECTRA = {
@@ -78,6 +79,9 @@ def operations(tx: optax.GradientTransformation, shapes: trees.Shapes) -> int:
             elif equation.name == "scan":
                 _, *inside = equation.walk()
                 total += (equation.params["length"] - 1) * count(inside)
+            elif equation.name == primitive.NAME:
+                operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in equation.input_avals]
+                total += count(Graph(equation.params["form"].portable, *operands).equations())
         return total
 
     return count(graph.equations())

@@ -1,4 +1,4 @@
-"""A Llama-family language model, with its layers stacked, scanned and rematerialised."""
+"""A Llama-family language model, whose rematerialised layers are scanned or looped over."""
 
 import dataclasses
 from typing import Any
@@ -25,6 +25,8 @@ class Llama:
     norm_eps: float = 1e-5
     ties_embedding: bool = False
     compute_dtype: str = "bfloat16"
+    is_looped: bool = False
+    """Whether the layers are a list that Python loops over, rather than stacks for a scan."""
 
     @property
     def shapes(self) -> Params:
@@ -41,9 +43,10 @@ class Llama:
             "up": (self.mlp_width, self.width),
             "down": (self.width, self.mlp_width),
         }
+        stacks = {name: (self.layers, *shape) for name, shape in layer.items()}
         shapes = {
             "embedding": (self.words, self.width),
-            "layers": {name: (self.layers, *shape) for name, shape in layer.items()},
+            "layers": [layer] * self.layers if self.is_looped else stacks,
             "norm": (self.width,),
         }
         return shapes if self.ties_embedding else shapes | {"head": shapes["embedding"]}
@@ -74,9 +77,17 @@ class Llama:
         hidden = jax.nn.silu(seen @ weights["gate"].T) * (seen @ weights["up"].T)
         return x + hidden @ weights["down"].T, None
 
+    def through_layers(self, x: jax.Array, layers: Any) -> jax.Array:
+        layer = jax.checkpoint(self._layer)
+        if not self.is_looped:
+            return jax.lax.scan(layer, x, layers)[0]
+        for weights in layers:
+            x, _ = layer(x, weights)
+        return x
+
     def logits(self, params: Params, tokens: jax.Array) -> jax.Array:
         x = params["embedding"][tokens].astype(self.compute_dtype)
-        x, _ = jax.lax.scan(jax.checkpoint(self._layer), x, params["layers"])
+        x = self.through_layers(x, params["layers"])
         x = self._normalised(x, params["norm"].astype(x.dtype))
         head = params["embedding" if self.ties_embedding else "head"]
         return (x @ head.astype(x.dtype).T).astype(jnp.float32)

@@ -11,6 +11,8 @@ from optax_ext._src.optimizers.factories import (
 )
 from optax_ext._src.optimizers.fuse.api import fuse
 from optax_ext._src.optimizers.muon.api import muon
+from optax_ext._src.optimizers.muon.matrices import Matrix
+from optax_ext._src.optimizers.muon.matrices_of.api import matrices_of
 from optax_ext._src.steps.explain import explain
 from optax_ext._src.steps.masters import get_masters, set_masters
 from optax_ext._src.steps.step import step, step_with_metrics
@@ -21,6 +23,7 @@ from optax_ext._src.wrappers.loss_scale import dynamic_loss_scale
 from optax_ext._src.wrappers.with_shardings import with_shardings
 
 __all__ = [
+    "Matrix",
     "RowGrad",
     "__version__",
     "accumulate",
@@ -32,6 +35,7 @@ __all__ = [
     "fuse",
     "get_masters",
     "interop",
+    "matrices_of",
     "muon",
     "scale_by_adadelta",
     "scale_by_adam",

@@ -1,6 +1,7 @@
 """Drop-in subclasses of Flax's optimizer wrappers that go through `optax_ext.step`."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from typing import Self, TypeVar
 
 import jax
@@ -13,6 +14,7 @@ from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
 from optax_ext._src.state.masters import read_masters
 from optax_ext._src.steps.metrics import Metrics
 from optax_ext._src.steps.step import step, step_with_metrics
+from optax_ext._src.steps.value_and_step.api import value_and_step
 from pallas_kernels.places import in_device_memory
 
 __all__ = ["Optimizer", "TrainState"]
@@ -44,13 +46,22 @@ def _state_specs(variables: PyTree) -> PyTree:
     )
 
 
+def _has_variables(x: PyTree) -> bool:
+    def is_mutable(node: PyTree) -> bool:
+        return isinstance(node, nnx.Pytree | nnx.Variable)
+
+    return any(map(is_mutable, jax.tree.leaves(x, is_leaf=is_mutable)))
+
+
 class Optimizer(nnx.Optimizer[M]):
     """`flax.nnx.Optimizer`, with metrics and this library's keyword arguments."""
 
     def _apply(
         self, how: Stepper, model: M, grads: PyTree, extra: dict[str, object]
     ) -> tuple[PyTree, ...]:
-        variables, grads = (nnx.state(x, self.wrt, graph=self.graph) for x in (model, grads))
+        """`how` is called like `step`. Any results after its first two are handed on."""
+        variables = nnx.state(model, self.wrt, graph=self.graph)
+        grads = None if grads is None else nnx.state(grads, self.wrt, graph=self.graph)
         specs = _state_specs(variables)
         arguments = nnx.as_pure((grads, self.opt_state, variables))
         params, state, *metrics = how(
@@ -83,6 +94,48 @@ class Optimizer(nnx.Optimizer[M]):
         """Like `update`, but returns the metrics of `optax_ext.step_with_metrics`."""
         return self._apply(step_with_metrics, model, grads, kwargs)[2]
 
+    def value_and_update(
+        self,
+        model: M,
+        loss_fn: Callable[..., PyTree],
+        /,
+        *args: object,
+        has_aux: bool = False,
+        **extra: object,
+    ) -> PyTree:
+        """`optax_ext.value_and_step` for `loss_fn(model, *args)`. It updates the model in place.
+
+        Other variables, such as random streams and batch statistics, change as they do under
+        `nnx.value_and_grad`. Keyword arguments go to `step`.
+
+        Returns:
+            The loss, or with `has_aux`, the loss and the auxiliary result.
+        """
+        objects = model, [x for x in args if _has_variables(x)]
+        definition, before = nnx.split(objects, graph=self.graph)
+
+        def loss_of(params: PyTree) -> PyTree:
+            own = own_model, own_objects = nnx.merge(definition, before, copy=True)
+            nnx.update(own_model, params)
+            copies = iter(own_objects)
+            value = loss_fn(own_model, *(next(copies) if _has_variables(x) else x for x in args))
+            loss, _ = value if has_aux else (value, None)
+            # A variable that kept its value may be a weight, which must not outlive its update.
+            old = set(map(id, jax.tree.leaves((before, params))))
+            after = nnx.to_flat_state(nnx.as_pure(nnx.state(own, graph=self.graph)))
+            changed = [
+                (path, x) for path, x in after if not set(map(id, jax.tree.leaves(x))) <= old
+            ]
+            return loss, (value, nnx.from_flat_state(changed))
+
+        def how(tx: PyTree, _: None, state: PyTree, params: PyTree, **extra: object) -> PyTree:
+            train_step = value_and_step(loss_of, tx, has_aux=True)
+            (_, (value, changed)), params, state = train_step(params, state, **extra)
+            nnx.update(objects, changed)
+            return params, state, value
+
+        return self._apply(how, model, None, extra)[2]
+
 
 class TrainState(train_state.TrainState):
     """`flax.training.train_state.TrainState`, with metrics and this library's keyword arguments."""
@@ -111,3 +164,24 @@ class TrainState(train_state.TrainState):
         """Like `apply_gradients`, but also returns the metrics of `optax_ext.step_with_metrics`."""
         state, metrics = self._apply(step_with_metrics, grads, kwargs)
         return state, metrics
+
+    def value_and_apply(
+        self,
+        loss_fn: Callable[..., PyTree],
+        /,
+        *args: object,
+        has_aux: bool = False,
+        **extra: object,
+    ) -> tuple[PyTree, Self]:
+        """`optax_ext.value_and_step` for `loss_fn(params, *args)`. Keyword arguments go to `step`.
+
+        Returns:
+            The loss, or with `has_aux` the loss and the auxiliary result, and then the new state.
+        """
+        if isinstance(self.params, Mapping) and OVERWRITE_WITH_GRADIENT in self.params:
+            # These statistics are replaced by their gradients, which only the ordinary step gives.
+            value, grads = jax.value_and_grad(loss_fn, has_aux=has_aux)(self.params, *args)
+            return value, self._apply(functools.partial(step, **extra), grads, {})[0]
+        train_step = value_and_step(loss_fn, self.tx, has_aux=has_aux)
+        value, params, state = train_step(self.params, self.opt_state, *args, **extra)
+        return value, self.replace(step=self.step + 1, params=params, opt_state=state)

@@ -69,6 +69,10 @@ class Placement:
             return shape
         return tuple(side // self.shards(axis) for axis, side in enumerate(shape))
 
+    def whole_shape(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """For an array of this shape, which within the caller's `shard_map` is only a shard."""
+        return tuple(n * self.shards(axis) for axis, n in enumerate(self.local_shape(shape)))
+
     def keeps_blocks_whole(self, shape: tuple[int, ...]) -> bool:
         return self.shards(-1) == 1 or self.local_shape(shape)[-1] % BLOCK == 0
 
@@ -153,5 +157,8 @@ def on_shards(
 _MOST_LAYERS = 256
 
 
-def is_stack(shape: tuple[int, ...], placement: Placement) -> bool:
-    return len(shape) > 2 and 1 < shape[0] <= _MOST_LAYERS and not any(placement.spec[:1])
+def is_stack(shape: tuple[int, ...], placement: Placement, *, axis: int = 0) -> bool:
+    """Whether this may be a stack of layers along that axis, which each device holds whole."""
+    if len(shape) <= 2 or axis == len(shape) - 1:
+        return False
+    return 1 < shape[axis] <= _MOST_LAYERS and not any(placement.spec[axis : axis + 1])

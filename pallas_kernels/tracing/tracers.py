@@ -65,7 +65,8 @@ _originals = contextvars.ContextVar[Mapping[int, jax.Array]]("originals")
 @contextlib.contextmanager
 def standing_for(pairs: Iterable[tuple[jax.Array, jax.Array]]) -> Iterator[None]:
     """Lets `producer` see past each argument of the current trace, to the value paired with it."""
-    token = _originals.set({**_originals.get({}), **{id(x): value for x, value in pairs}})
+    originals = {id(x): value for x, value in pairs if x is not value}
+    token = _originals.set({**_originals.get({}), **originals})
     try:
         yield
     finally:

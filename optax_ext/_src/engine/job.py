@@ -9,7 +9,9 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
 from optax_ext._src.engine.body import GRAD, UPDATE_NORM, LeafBody
+from optax_ext._src.engine.layering import Layering
 from optax_ext._src.engine.plan import Plan
+from optax_ext._src.engine.prelude import MIXED, Prelude
 from optax_ext._src.engine.scalars import INDEX, StepScalars
 from optax_ext._src.formats.storage import is_scale
 from optax_ext._src.formats.weight import PARAM, STEP, UPDATE
@@ -38,10 +40,11 @@ class Job:
     """Whether XLA should have it, unless a kernel saves more than the fusion would."""
     broadcasts: Arrays = dataclasses.field(default_factory=dict)
     """Arrays of the leaf's rank, which the body gets among its scalars."""
-    in_one_layer: bool = dataclasses.field(default=False, metadata=STATIC)
-    """Whether only the step's `layer` is worked on. The gradient then holds that layer alone."""
+    prelude: Prelude | None = dataclasses.field(default=None, metadata=STATIC)
+    layering: Layering | None = dataclasses.field(default=None, metadata=STATIC)
+    """If so, only the part of the step's `layer` is worked on. The gradient holds only that."""
     is_cut_out: bool = dataclasses.field(default=False, metadata=STATIC)
-    """Whether all of its arrays hold only the step's `layer` of a larger leaf."""
+    """Whether its other arrays hold only that part too."""
     state_bytes: int = dataclasses.field(default=0, metadata=STATIC)
     note: str = dataclasses.field(default="", metadata=STATIC)
     """This and the size of the leaf's state are for `explain`."""
@@ -69,6 +72,21 @@ class Job:
         results = tuple(name for name in self.results if name not in dropped)
         return dataclasses.replace(self, body=body, results=results)
 
+    def cut_out(self, layering: Layering) -> "Job":
+        """For a job whose arrays hold one part of its leaf."""
+        plan = dataclasses.replace(self.plan, shape=layering.part_shape(self.plan.shape))
+        return dataclasses.replace(self, plan=plan, layering=layering, is_cut_out=True)
+
+    def with_grad(self, grad: jax.Array | None) -> "Job":
+        return dataclasses.replace(self, plan=dataclasses.replace(self.plan, grad=grad))
+
+    @property
+    def works_in_place(self) -> bool:
+        return self.arrays.keys() >= set(self.results)
+
+    def can_be_cut_along(self, axis: int) -> bool:
+        return self.prelude is None or axis in self.prelude.free_axes(self.plan.placement)
+
     @property
     def runs_on(self) -> Placement:
         """The placement, or a blank one if it cuts through blocks."""
@@ -79,6 +97,22 @@ class Job:
     @property
     def local_shape(self) -> tuple[int, ...]:
         return self.runs_on.local_shape(self.plan.shape)
+
+    @property
+    def shard_shape(self) -> tuple[int, ...]:
+        """That of this device's shard of the whole leaf, even if the job is cut out of it."""
+        return self.layering.whole_shape(self.local_shape) if self.layering else self.local_shape
+
+    @property
+    def strides(self) -> tuple[int, ...]:
+        return self.runs_on.strides(self.shard_shape)
+
+    @property
+    def stride_of_a_round(self) -> int:
+        """For a job that is cut out, how far each round's part lies from the one before."""
+        if self.layering is None or not self.is_cut_out:
+            return 0
+        return self.layering.size * self.strides[self.layering.axis]
 
     def specs_of(self, names: Iterable[str]) -> PyTree:
         placement, shape = self.plan.placement, self.plan.shape
@@ -110,18 +144,24 @@ class Job:
 
     def _task(self, number: int, grad: jax.Array | None, arrays: Arrays) -> Task:
         elements = {name: x for name, x in arrays.items() if not is_scale(name)}
-        return Task(
+        task = Task(
             elements=elements if grad is None else elements | {GRAD: grad},
             blocks={name: x for name, x in arrays.items() if is_scale(name)},
             body=self.body,
-            strides=self.runs_on.strides(self.local_shape) if self.noisy else None,
+            strides=self.strides if self.noisy else None,
             number=number,
             fusible=self.fusible or self.is_applied_later,
             source=self.plan.source,
             broadcasts=self.broadcasts,
-            stacked=frozenset(arrays if self.in_one_layer else ()),
-            layers=self.local_shape[0] if self.in_one_layer else 1,
         )
+        if self.layering is None or self.is_cut_out:
+            return task
+        stacked, size = frozenset(arrays.keys() - {MIXED}), self.layering.size
+        if size > 1:  # To a backend, each group of layers is one layer.
+            task = jax.tree.map(lambda x: x.reshape(-1, min(size, len(x)), *x.shape[1:]), task)
+            strides = task.strides and (size * task.strides[0], *task.strides)
+            task = dataclasses.replace(task, strides=strides)
+        return dataclasses.replace(task, stacked=stacked, layers=self.layering.rounds)
 
     def _task_of_rows(self, number: int, ids: jax.Array, grad: jax.Array) -> Task:
         def rows_of(tables: Arrays) -> Arrays:
@@ -129,7 +169,7 @@ class Job:
 
         arrays = rows_of(self.arrays)
         if self.noisy:
-            strides = self.runs_on.strides(self.local_shape)
+            strides = self.strides
             starts = ids.reshape(-1, *[1] * (grad.ndim - 1)) * wrap_int32(strides[0])
             arrays[INDEX] = starts + strided_index(grad.shape, (0, *strides[1:]))
         task = self._task(number, grad, arrays)
@@ -147,6 +187,8 @@ class Job:
     ) -> Arrays:
         """The shard's new arrays, from its task's results."""
         tables = dict(self.arrays)
+        if self.layering and not self.is_cut_out:
+            results = {name: x.reshape(tables[name].shape) for name, x in results.items()}
         if self.is_applied_later and self.plan.update_dtype == jnp.float16 != self.plan.dtype:
             warnings.warn(
                 f"The update of the {self.plan.dtype} parameter {self.plan.path} is float16, like "

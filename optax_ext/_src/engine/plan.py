@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec, Sharding
 from optax_ext._src.engine.shardings import told
 from optax_ext._src.inputs import row_grad
 from optax_ext._src.inputs.dtypes import widened
-from optax_ext._src.inputs.row_grad import RowGrad
+from optax_ext._src.inputs.row_grad import RowGrad, merged
 from optax_ext._src.inputs.trees import (
     Leaf,
     Mismatch,
@@ -23,6 +23,7 @@ from optax_ext._src.inputs.trees import (
     is_inexact,
     is_trainable,
 )
+from pallas_kernels.places import split_like
 from pallas_kernels.sharding import Placement
 from pallas_kernels.task import STATIC, Source
 from pallas_kernels.tracing.origin import origin_of
@@ -189,3 +190,14 @@ def trained_plans(leaves: Leaves, usage: Usage, *, normed: bool) -> list[Plan]:
             array, factor, source = origin_of(grad, is_read_twice=normed)
             plans.append(dataclasses.replace(plan, grad=array, grad_factor=factor, source=source))
     return plans
+
+
+def with_dense_gradients(leaves: Leaves) -> Leaves:
+    def dense(plan: Plan) -> Plan:
+        grad = plan.grad
+        if isinstance(grad, RowGrad):
+            ids, values = merged(grad, plan.shape[0], 0)
+            grad = jnp.zeros(plan.shape, values.dtype).at[ids].set(values, mode="drop")
+        return dataclasses.replace(plan, grad=split_like(grad, leaves.homes[plan.position]))
+
+    return dataclasses.replace(leaves, plans={i: dense(plan) for i, plan in leaves.plans.items()})

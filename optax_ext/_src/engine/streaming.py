@@ -1,18 +1,20 @@
-"""Passes arrays that lie in host memory through the device, a layer or a leaf at a time.
+"""Takes a job a layer at a time, where the device should not hold what it needs all at once.
 
-A job takes such an array as it is, and writes the result that replaces it to the host too.
+That is so for arrays in host memory. A job takes such an array as it is, and writes the result that
+replaces it to the host too. It is also so for the temporary arrays of a large stack's prelude.
 """
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from optax_ext._src.engine.body import UPDATE_NORM
 from optax_ext._src.engine.job import Job
+from optax_ext._src.engine.layering import Layering, rounds_and_next
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import PyTree
 from pallas_kernels import places
@@ -23,61 +25,64 @@ Perform = Callable[[list[int], list[Job], jax.Array | None], list[Arrays]]
 """Runs jobs on the device. It gets their numbers, and the layer that they were cut from, if any."""
 
 _FEWEST_ALONE = 2**12
+MOST_IN_A_ROUND = 2**23
+"""Elements. Small layers are taken together, since alone they would leave an accelerator idle."""
 
 
 def _is_streamed(job: Job) -> bool:
     """Small leaves are fetched all at once instead."""
-    return places.any_on_host(job) and any(x.size >= _FEWEST_ALONE for x in jax.tree.leaves(job))
+    if job.layering:
+        return False
+    if places.any_on_host(job):
+        return any(x.size >= _FEWEST_ALONE for x in jax.tree.leaves(job))
+    is_large = job.prelude is not None and math.prod(job.plan.shape) > MOST_IN_A_ROUND
+    return is_large and not against_layers(job)
+
+
+def _layer_axis(job: Job) -> int | None:
+    axes = job.prelude.free_axes(job.plan.placement) if job.prelude else (0,)
+    return next((x for x in axes if is_stack(job.plan.shape, job.plan.placement, axis=x)), None)
 
 
 def against_layers(job: Job) -> str | None:
     """Why a streamed job needs its whole leaf on the device."""
-    if not is_stack(job.plan.shape, job.plan.placement):
+    if _layer_axis(job) is None:
+        if job.prelude and is_stack(job.plan.shape, job.plan.placement):
+            return "its matrices are shared out among the devices, or span its layers"
         return "it is no stack of layers, or its layers are split over devices"
     if isinstance(job.plan.grad, RowGrad):
         return "its gradient is a RowGrad"
     return "per_leaf=True reads it whole" if UPDATE_NORM in job.results else None
 
 
-@jax.named_scope("optax_ext_fetch")
-def layer_of(tree: PyTree, layer: jax.Array | int) -> PyTree:
-    """That layer of each array, on the device. It keeps its first axis, of length 1."""
-
-    def cut(x: jax.Array) -> jax.Array:
-        own = lax.dynamic_slice_in_dim(x, layer, 1) if x.ndim and len(x) > 1 else x
-        return jax.device_put(own, jax.memory.Space.Device) if places.is_on_host(x) else own
-
-    return jax.tree.map(cut, tree)
+def _layering(job: Job) -> Layering:
+    axis = _layer_axis(job)
+    assert axis is not None
+    layers = job.plan.shape[axis]
+    most = 1 if places.any_on_host(job) else MOST_IN_A_ROUND * layers // math.prod(job.plan.shape)
+    size = max((n for n in range(1, most + 1) if layers % n == 0), default=1)
+    return Layering(rounds=layers // size, size=size, axis=axis)
 
 
-def with_layer(stacks: Arrays, layers: Arrays, layer: jax.Array) -> Arrays:
-    def put(stack: jax.Array, x: jax.Array) -> jax.Array:
-        return lax.dynamic_update_slice_in_dim(stack, places.in_memory_of(x, stack), layer, 0)
+def _in_place(number: int, job: Job, layering: Layering, perform: Perform) -> Arrays:
+    """For arrays on the device, whose layers a backend can update within their stacks."""
 
-    return jax.tree.map(put, stacks, layers)
+    def run_round(stacks: Arrays, round: jax.Array) -> tuple[Arrays, None]:
+        own = dataclasses.replace(job, arrays=job.arrays | stacks, layering=layering)
+        (results,) = perform([number], [own.with_grad(layering.part(job.plan.grad, round))], round)
+        return results, None
 
-
-def layers_and_next(layers: int, *, reverse: bool = False) -> tuple[jax.Array, jax.Array]:
-    """What a scan slices to learn each round's layer, and the one to fetch meanwhile.
-
-    A loop must not compute the second from its counter: the XLA of JAX 0.10.2 and 0.11.0 replaces
-    the index `min(i + 1, last)` of a slice by `i`.
-    """
-    numbers = np.arange(layers, dtype=np.int32)
-    following = np.clip(numbers + (-1 if reverse else 1), 0, layers - 1)
-    return jnp.asarray(numbers), jnp.asarray(following)
-
-
-def cut_out(job: Job) -> Job:
-    """For a job whose arrays hold one layer of its leaf."""
-    plan = dataclasses.replace(job.plan, shape=(1, *job.plan.shape[1:]))
-    return dataclasses.replace(job, plan=plan, in_one_layer=False, is_cut_out=True)
+    stacks = {name: job.arrays[name] for name in job.results}
+    return lax.scan(run_round, stacks, jnp.arange(layering.rounds, dtype=jnp.int32))[0]
 
 
 def _by_layers(number: int, job: Job, perform: Perform) -> Arrays:
     """Each layer's arrays go into their stacks, and its scalars are added up."""
-    first = layer_of(job, 0)
-    (types,) = jax.eval_shape(lambda: perform([number], [cut_out(first)], jnp.int32(0)))
+    layering = _layering(job)
+    if job.works_in_place and not layering.axis and not places.any_on_host(job):
+        return _in_place(number, job, layering, perform)
+    first = layering.part(job, 0)
+    (types,) = jax.eval_shape(lambda: perform([number], [first.cut_out(layering)], jnp.int32(0)))
 
     def stack(name: str) -> jax.Array:
         if name in job.arrays:
@@ -85,19 +90,19 @@ def _by_layers(number: int, job: Job, perform: Perform) -> Arrays:
         like = places.fetched(next(x for x in jax.tree.leaves(job) if x.shape == job.plan.shape))
         return places.split_like(jnp.zeros_like(like, types[name].dtype), like)
 
-    def run_layer(carry: tuple[Arrays, Job], numbers: tuple[jax.Array, jax.Array]) -> PyTree:
+    def run_round(carry: tuple[Arrays, Job], numbers: tuple[jax.Array, jax.Array]) -> PyTree:
         stacks, current = carry
-        layer, next_layer = numbers
+        round, next_round = numbers
         arrays = {name: stacks.get(name, x) for name, x in job.arrays.items()}
-        following = layer_of(dataclasses.replace(job, arrays=arrays), next_layer)
-        (results,) = perform([number], [cut_out(current)], layer)
+        following = layering.part(dataclasses.replace(job, arrays=arrays), next_round)
+        (results,) = perform([number], [current.cut_out(layering)], round)
         # Unless it is certain that a stack is read before it is written, XLA copies it.
         following, results = places.fenced((following, results))
         written = {name: results.pop(name) for name in stacks}
-        return (with_layer(stacks, written, layer), following), results
+        return (layering.with_part(stacks, written, round), following), results
 
     stacks = {name: stack(name) for name, x in types.items() if x.ndim}
-    (stacks, _), terms = lax.scan(run_layer, (stacks, first), layers_and_next(job.plan.shape[0]))
+    (stacks, _), terms = lax.scan(run_round, (stacks, first), rounds_and_next(layering.rounds))
     return stacks | jax.tree.map(jnp.sum, terms)
 
 

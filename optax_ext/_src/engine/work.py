@@ -17,11 +17,12 @@ from jax.sharding import PartitionSpec
 from optax_ext._src.engine import streaming
 from optax_ext._src.engine.body import UPDATE_NORM, Change
 from optax_ext._src.engine.job import Job
+from optax_ext._src.engine.prelude import MIXED, UNMIXED
 from optax_ext._src.engine.scalars import StepScalars, scalar_dtype
 from optax_ext._src.engine.shardings import check_split_is_known
 from optax_ext._src.formats.bits import scramble, stream
 from optax_ext._src.inputs.trees import PyTree
-from pallas_kernels import dispatch, sharding
+from pallas_kernels import dispatch, places, sharding
 from pallas_kernels.dispatch import Request
 from pallas_kernels.target import Target
 from pallas_kernels.task import Arrays, Task, add, wrap_int32
@@ -71,7 +72,9 @@ class Updating:
     def perform(self, request: Request, target: Target) -> list[Arrays]:
         def on_device(numbers: list[int], jobs: list[Job], layer: jax.Array | None) -> list[Arrays]:
             step = self.step if len(jobs) == len(self.jobs) else self.step.of_jobs(numbers)
-            step = _for_each_job(step if layer is None else step._replace(layer=layer), jobs)
+            step = step if layer is None else step._replace(layer=layer)
+            jobs = _after_preludes(jobs, step, target)
+            step = _for_each_job(step, jobs)
             if step.layer is not None:
                 step = step._replace(layer=xla.after(target, step.layer, self.after))
             function = functools.partial(_update_shards, request=request)
@@ -80,6 +83,28 @@ class Updating:
             return [job.split_like_operands(merged[number]) for number, job in enumerate(jobs)]
 
         return streaming.through_device(self.jobs, on_device)
+
+
+def _after_preludes(jobs: list[Job], step: StepScalars, target: Target) -> list[Job]:
+    """The jobs, with what their preludes give. Either all of them have one, or none."""
+    preludes = [job.prelude for job in jobs if job.prelude]
+    if not preludes:
+        return jobs
+    readings = []
+    for job, prelude in zip(jobs, preludes, strict=True):
+        if job.layering and not job.is_cut_out:
+            assert step.layer is not None
+            job = job.layering.part(job, step.layer).cut_out(job.layering)
+        readings.append(
+            dataclasses.replace(job, body=prelude.body, results=(UNMIXED,), prelude=None)
+        )
+    unmixed = [x[UNMIXED] for x in Updating(readings, step, []).perform(Request("xla"), target)]
+    mixed = type(preludes[0]).mix(preludes, unmixed, [job.plan.placement for job in jobs])
+    # Behind the barrier each is stored, in its own narrow dtype.
+    return [
+        dataclasses.replace(job, arrays=job.arrays | {MIXED: places.fenced(x)}, prelude=None)
+        for job, x in zip(jobs, mixed, strict=True)
+    ]
 
 
 def _for_each_job(step: StepScalars, jobs: Sequence[Job]) -> StepScalars:
@@ -96,8 +121,7 @@ def _for_each_job(step: StepScalars, jobs: Sequence[Job]) -> StepScalars:
         step = step._replace(noise_phase=step.noise_phase + offsets)
     if step.layer is not None and any(job.is_cut_out for job in jobs):
         # The noise hashes key + index, so this gives a layer its indices in the whole leaf.
-        sizes = [x.runs_on.strides(x.local_shape)[0] * x.is_cut_out for x in jobs]
-        keys += step.layer * np.array(list(map(wrap_int32, sizes)), np.int32)
+        keys += step.layer * np.array([wrap_int32(x.stride_of_a_round) for x in jobs], np.int32)
     return step._replace(noise_key=keys)
 
 
@@ -161,7 +185,7 @@ def _update_shards(
 ) -> dict[int, Arrays]:
     if step.noise_key is not None:
         # The noise hashes key + index, so this makes each shard's indices global.
-        shards = {number: (job.runs_on, job.local_shape) for number, job in jobs.items()}
+        shards = {number: (job.runs_on, job.shard_shape) for number, job in jobs.items()}
         origins = sharding.origins(shards, len(step.noise_key))
         step = step._replace(noise_key=step.noise_key + origins)
     tasks, ids = zip(*(job.task(number, target) for number, job in jobs.items()), strict=True)

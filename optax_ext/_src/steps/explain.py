@@ -18,7 +18,7 @@ from optax_ext._src.inputs.trees import PyTree, Tree, is_array, is_inexact, is_t
 from optax_ext._src.steps.report import LeafReport, Report
 from optax_ext._src.steps.step import step
 from optax_ext._src.steps.value_and_step.execution import execute
-from optax_ext._src.steps.value_and_step.plan import EarlyPlan, Timing
+from optax_ext._src.steps.value_and_step.plan import EarlyPlan
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
 from pallas_kernels import places, trust
 from pallas_kernels.dispatch import Choice, foresee
@@ -193,7 +193,8 @@ def explain(
         `state_bytes` and `reason`. Its `device_bytes` and `host_bytes` are those of the parameters
         and the state in each kind of memory, summed over devices. Its `fetches` says by path how
         the latter reach the device. With `loss_of`, its `timings` has each leaf's `path`,
-        `is_early`, `saved_bytes` and `reason`, and its `saved_bytes` is their sum.
+        `is_early`, `saved_bytes` and `reason`. Its `saved_bytes` is their sum, and its
+        `backward_passes` is what they cost.
     """
     if checks.one_of("through", through, ("step", "update")) == "update" and shardings is not None:
         raise ValueError(
@@ -202,17 +203,16 @@ def explain(
         )
     apply = functools.partial(step, shardings=shardings) if through == "step" else _update_and_apply
     gradient_of = gradient_of or (loss_of and jax.grad(loss_of))
-    timings: list[Timing] = []
+    early: dict[str, PyTree] = {}
 
     def train_step(params: PyTree, state: PyTree) -> PyTree:
         update = functools.partial(apply, tx, state=state, params=params, **extra)
         if loss_of is None or through == "update":
             return update((gradient_of or _as_gradients)(places.in_device_memory(params)))
-        backward = jax.value_and_grad(loss_of)
-        trace = TrainingGraph(lambda: backward(places.in_device_memory(params)), update)
-        plan = EarlyPlan(trace)
-        timings[:] = map(plan.timing, plan.paths)
-        return execute(trace, plan)
+        training = TrainingGraph(loss_of, params, update, has_aux=False)
+        plan = EarlyPlan(training)
+        early.update(timings=tuple(plan.timings()), backward_passes=plan.backward_passes)
+        return execute(training, plan)
 
     tree = Tree.of(params)
     arrays = tree.build(x if is_array(x) else None for x in tree.leaves)
@@ -224,7 +224,7 @@ def explain(
         sizes[places.is_on_host(kind)] += kind.size * kind.dtype.itemsize
     return Report(
         leaves,
-        tuple(timings),
+        **early,
         device_bytes=sizes[False],
         host_bytes=sizes[True],
         fetches=_fetches(graph, tree) if sizes[True] else {},

@@ -33,6 +33,7 @@ class Report:
 
     leaves: tuple[LeafReport, ...]
     timings: tuple[Timing, ...] = ()
+    backward_passes: int = 1
     device_bytes: int = 0
     host_bytes: int = 0
     fetches: Mapping[str, str] = dataclasses.field(default_factory=dict, hash=False)
@@ -65,8 +66,10 @@ class Report:
             saved = sum(x.saved_bytes for x in timings)
             rows.append([_names([x.path for x in timings]), f"{saved:,}", *likeness])
         early = sum(x.is_early for x in self.timings)
+        passes = "one backward pass" if self.backward_passes == 1 else "two backward passes"
         summary = (
-            f"value_and_step updates {early} leaves early and saves {self.saved_bytes:,} bytes"
+            f"value_and_step updates {early} leaves early and saves {self.saved_bytes:,} bytes, "
+            f"with {passes}"
         )
         return ["", summary, *_table(rows)]
 

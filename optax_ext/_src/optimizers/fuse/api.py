@@ -27,7 +27,7 @@ from pallas_kernels.task import Arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Fused(Transformation):
+class Fused(Transformation):
     tx: optax.GradientTransformation
     settings: Settings
 
@@ -85,11 +85,15 @@ class _Fused(Transformation):
         states = mapped_states(self, params) or ()
         return {field: params for state in states for field in getattr(state, "scales", None) or ()}
 
-    def drive(self, grads: PyTree, state: FusedState, params: PyTree, extra: Extra) -> Driven:
+    def check_kind(self, state: FusedState) -> None:
         if not isinstance(state, CodedFuseState):
             check_type(state, FuseState)
         check_meaning(state, self.settings.storage, self._tags)
-        return FusedCall(self, grads, state, params, extra).run()
+
+    def drive(self, grads: PyTree, state: FusedState, params: PyTree, extra: Extra) -> Driven:
+        self.check_kind(state)
+        call = FusedCall(self, tx=self.tx, settings=self.settings, state=state, extra=extra)
+        return call.run(grads, params, narrowing=self.narrowing)
 
 
 def _as_seen(params: Tree) -> PyTree:
@@ -140,4 +144,4 @@ def fuse(
         [1] [0.999]
     """
     settings = Settings.of(locals(), against_int4="fuse")
-    return _Fused(tx=checks.transformation(tx), settings=settings).for_optax()
+    return Fused(tx=checks.transformation(tx), settings=settings).for_optax()

@@ -1,29 +1,41 @@
 """One update of a fused transformation: trace it, guard it, cut off the tails, and run them."""
 
 import collections
-import dataclasses
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_ext._src.chains.driver import Driver
+from optax_ext._src.chains.owner import Owner
 from optax_ext._src.chains.transformation import Driven
 from optax_ext._src.chains.visible import warn_of_frozen, wide
 from optax_ext._src.engine.guards import Verdict, guard
-from optax_ext._src.engine.plan import Leaves, Plan, needs_params, plan_leaves, trained_plans
+from optax_ext._src.engine.plan import (
+    Leaves,
+    Plan,
+    needs_params,
+    plan_leaves,
+    trained_plans,
+    with_dense_gradients,
+)
 from optax_ext._src.engine.scalars import StepScalars, step_key
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER, read_exact
 from optax_ext._src.inputs.dtypes import is_half, widened
 from optax_ext._src.inputs.extra import Extra, handed_on
-from optax_ext._src.inputs.row_grad import RowGrad, merged
 from optax_ext._src.inputs.trees import Mismatch, Name, PyTree, Tree
 from optax_ext._src.optimizers.fuse import leaves as fused_leaves
 from optax_ext._src.optimizers.fuse.cancellation import check_can_be_narrow
 from optax_ext._src.optimizers.fuse.leaves import FusedLeaf
-from optax_ext._src.optimizers.fuse.state import Stored, stored_as, stored_entries, with_entries
+from optax_ext._src.optimizers.fuse.state import (
+    Narrowing,
+    Stored,
+    stored_as,
+    stored_entries,
+    with_entries,
+)
 from optax_ext._src.optimizers.fuse.update_graph import Entry, UpdateGraph
 from optax_ext._src.optimizers.settings import Settings
 from optax_ext._src.state.counts import next_count
@@ -37,29 +49,26 @@ from pallas_kernels.tracing.graph import Node
 _prepared = jax.jit(StepScalars.prepared)
 
 
-def _with_dense_gradients(leaves: Leaves) -> Leaves:
-    def dense(plan: Plan) -> Plan:
-        grad = plan.grad
-        if isinstance(grad, RowGrad):
-            ids, values = merged(grad, plan.shape[0], 0)
-            grad = jnp.zeros(plan.shape, values.dtype).at[ids].set(values, mode="drop")
-        return dataclasses.replace(plan, grad=split_like(grad, leaves.homes[plan.position]))
-
-    return dataclasses.replace(leaves, plans={i: dense(plan) for i, plan in leaves.plans.items()})
-
-
 class FusedCall:
-    """`owner` is the transformation that `fuse` returned."""
-
     def __init__(
-        self, owner: Any, grads: PyTree, state: FusedState, params: PyTree, extra: Extra
+        self,
+        owner: Owner,
+        *,
+        tx: optax.GradientTransformation,
+        settings: Settings,
+        state: FusedState,
+        extra: Extra,
     ) -> None:
         self.owner = owner
-        self.settings: Settings = owner.settings
+        self.tx = tx
+        self.settings = settings
         self.state = state
         self.extra = extra
+
+    def _trace_either_way(self, grads: PyTree, params: PyTree) -> None:
+        state = self.state
         try:
-            leaves = _with_dense_gradients(plan_leaves(grads, params, template=grads, state=state))
+            leaves = with_dense_gradients(plan_leaves(grads, params, template=grads, state=state))
         except Mismatch as mismatch:
             if not self._trace_with_other_gradients(grads, params):
                 raise mismatch from None
@@ -88,11 +97,11 @@ class FusedCall:
             if plan.grad is not None
         }
         tree = weights.tree
-        narrowing = self.owner.narrowing(tree, tree.build(tree.leaves), self.state)
+        narrowing = self._narrowing(tree, tree.build(tree.leaves), self.state)
         state = in_device_memory(self.state)  # JAX drops each fetch that only a job would read.
         inner = narrowing.restored(state) if narrowing else state.inner_state
         self.trace = UpdateGraph(
-            self.owner.tx,
+            self.tx,
             weights=weights,
             gradients=gradients,
             grads=grads,
@@ -181,7 +190,11 @@ class FusedCall:
         inner = jax.tree.map(lambda node: node.value, self.trace.new_state)
         return with_entries(self.state, inner, {name: stored(x) for name, x in entries.items()})
 
-    def run(self) -> Driven:
+    def run(
+        self, grads: PyTree, params: PyTree, *, narrowing: Callable[..., Narrowing | None]
+    ) -> Driven:
+        self._narrowing = narrowing
+        self._trace_either_way(grads, params)
         state, trace = self.state, self.trace
         tree = trace.weights.tree
         guards = self.settings.guards.for_call(self.extra)

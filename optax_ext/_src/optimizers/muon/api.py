@@ -26,7 +26,7 @@ from optax_ext._src.optimizers.descent import Descent
 from optax_ext._src.optimizers.factories import adamw
 from optax_ext._src.optimizers.fuse.api import fuse
 from optax_ext._src.optimizers.muon.matrices import EXAMPLE, Axes, matrix_axes
-from optax_ext._src.optimizers.muon.momentum import orthogonal_descent
+from optax_ext._src.optimizers.muon.momentum import MatrixOptimizer
 from optax_ext._src.optimizers.muon.newton_schulz import USUAL, polynomials
 from optax_ext._src.optimizers.muon.sharing import Method
 from optax_ext._src.optimizers.settings import Arguments, Settings
@@ -35,6 +35,7 @@ from optax_ext.states import MuonState
 from pallas_kernels.places import in_device_memory
 
 _SHARED = ("master_weights", "state_dtype", "rounding", "seed", "backend", "interpret")
+_UNGUARDED = {"clip_norm": None, "skip_above": None, "skip_nonfinite": False}
 
 
 class _Part(NamedTuple):
@@ -71,7 +72,8 @@ class _Muon(Transformation):
                 shared["state_dtype"] = tree.build(x if i in positions else None for i, x in dtypes)
             return shared
 
-        plain = orthogonal_descent(
+        matrices = MatrixOptimizer(
+            settings=Settings.of({**_UNGUARDED, **storage(axes)}, against_int4="Muon"),
             axes=axes,
             descent=descent,
             momentum=given["momentum"],
@@ -84,7 +86,7 @@ class _Muon(Transformation):
             others = adamw(**step, **storage(rest))
         elif owner_of(others) is None:
             others = fuse(others, **storage(rest))
-        return [_Part(fuse(plain, **storage(axes)), axes), _Part(following_guards(others), rest)]
+        return [_Part(matrices.for_optax(), axes), _Part(following_guards(others), rest)]
 
     @functools.cached_property
     def _without_leaves(self) -> list[_Part]:
@@ -179,13 +181,12 @@ def muon(
 
     Args:
         learning_rate: A number, or a schedule of the count of updates made so far.
-        matrices: Required. Which leaves are matrices: a tree prefix, or a function of the
-            parameters that returns one. True means that the last two axes are the inputs and the
-            outputs, and that any others stack separate matrices. An
-            `optax.contrib.MuonDimensionNumbers` names other axes.
-        others: The optimizer of the leaves marked False. By default it is `adamw`, with this
-            rate, decay, `mask`, `lr_scale` and storage. One of Optax's runs under `fuse`, with
-            this storage.
+        matrices: Required. Which leaves are matrices, as `matrices_of` finds them. It is a tree
+            prefix of `Matrix` and False, or a function of the parameters that returns one. True
+            stands for `Matrix()`, and an `optax.contrib.MuonDimensionNumbers` works too.
+        others: The optimizer of the leaves marked False, which usually needs a smaller rate. By
+            default it is `adamw`, with this rate, decay, `mask`, `lr_scale` and storage. One of
+            Optax's runs under `fuse`, with this storage.
         momentum: The decay of the mean of the gradients.
         nesterov: Use Nesterov momentum.
         weight_decay: The strength of the decoupled decay, as a number or a schedule.
@@ -202,10 +203,11 @@ def muon(
         >>> import jax.numpy as jnp, optax_ext
         >>> params = {"kernel": jnp.zeros((2, 2)), "bias": jnp.zeros(2)}
         >>> grads = {"kernel": jnp.array([[9.0, 0], [0, 3]]), "bias": jnp.ones(2)}
-        >>> tx = optax_ext.muon(0.1, matrices={"kernel": True, "bias": False})
+        >>> marks = {"kernel": optax_ext.Matrix(), "bias": False}  # or from matrices_of
+        >>> tx = optax_ext.muon(0.1, matrices=marks, others=optax_ext.adamw(0.01))
         >>> params, state = optax_ext.step(tx, grads, tx.init(params), params)
         >>> print(params["kernel"].diagonal().round(2), f"{params['bias'][0]:.2f}")
-        [-0.08 -0.11] -0.10
+        [-0.08 -0.11] -0.01
     """
     arguments = dict(locals())
     if matrices is None:

@@ -1,76 +1,198 @@
-"""Muon for the matrices alone, as a plain transformation in float32 that `fuse` then runs."""
+"""Muon for the matrices alone: a job for each, whose prelude orthogonalises its momentum."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 
-from optax_ext._src.engine.plan import needs_params
-from optax_ext._src.engine.shardings import check_split_is_known, told
+from optax_ext._src.chains.driver import Driver
+from optax_ext._src.chains.transformation import Driven
+from optax_ext._src.engine import work
+from optax_ext._src.engine.body import GRAD, LeafBody
+from optax_ext._src.engine.guards import guard
+from optax_ext._src.engine.job import Job
+from optax_ext._src.engine.plan import Plan, needs_params, plan_leaves, with_dense_gradients
+from optax_ext._src.engine.prelude import MIXED, UNMIXED, Prelude
+from optax_ext._src.engine.scalars import StepScalars, scalar_dtype, step_key
+from optax_ext._src.engine.shardings import check_split_is_known
+from optax_ext._src.formats.base import Slot, SlotFormat
+from optax_ext._src.formats.floats import Floats
+from optax_ext._src.formats.log_codes import LogCodes
+from optax_ext._src.formats.storage import Formats, Storage, scale_name
+from optax_ext._src.formats.weight import MASTER, PARAM, UPDATE
 from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.dtypes import is_half, widened
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import PyTree, Tree
-from optax_ext._src.optimizers.descent import Descent
+from optax_ext._src.optimizers.descent import Descent, Rates
+from optax_ext._src.optimizers.fuse.api import Fused
 from optax_ext._src.optimizers.muon.matrices import Axes
-from optax_ext._src.optimizers.muon.sharing import Direction, Method, orthogonalise_all
-from optax_ext._src.state.fields import fresh_field, refilled
-from optax_ext._src.state.fit import misfit
+from optax_ext._src.optimizers.muon.sharing import (
+    Direction,
+    Method,
+    is_shared_out,
+    orthogonalise_all,
+)
+from optax_ext._src.optimizers.rules.advance import descent_scalars
+from optax_ext._src.optimizers.rules.base import average
+from optax_ext._src.optimizers.rules.maths import DECAY, LR_SCALE, decay_of, step_along
+from optax_ext._src.state.counts import next_count, zero
+from optax_ext._src.state.fields import by_leaf, fresh_field, refilled
+from optax_ext._src.state.fit import check_leaf, misfit
 from optax_ext._src.state.fresh import zeros_from
-from optax_ext.states import MomentumState
-from pallas_kernels.places import fenced
+from optax_ext._src.state.search import FusedState
+from optax_ext.states import CodedFuseState, MomentumState
 from pallas_kernels.sharding import Placement
+from pallas_kernels.task import Arrays, Body, Tile
+
+MU = "mu"
 
 
-def _placement(x: jax.Array, path: str) -> Placement:
-    placement = Placement.of(x, told().get(path))
-    check_split_is_known(placement, x, what="Muon", path=path)
-    if placement.manual:
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Maths:
+    """It runs twice: for the direction, and once that is orthogonalised, for the step."""
+
+    nesterov: bool
+    keeps_infinities: bool
+
+    def __call__(self, values: Arrays, step: StepScalars, tile: Tile) -> Arrays:
+        grad = values[GRAD]
+        mu = average(values[MU], grad, step.own, "momentum")
+        if MIXED not in values:
+            return {UNMIXED: average(mu, grad, step.own, "momentum") if self.nesterov else mu}
+        change = values[MIXED].astype(grad.dtype)
+        if DECAY in step.own:
+            change += decay_of(values[PARAM], step.own, keeps_infinities=self.keeps_infinities)
+        return {MU: mu, UPDATE: step_along(change, step.own)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Orthogonalisation(Prelude):
+    body: Body
+    axes: Axes
+    method: Method
+
+    def free_axes(self, placement: Placement) -> tuple[int, ...]:
+        return () if is_shared_out(placement, self.axes) else self.axes.stack
+
+    @classmethod
+    def mix(
+        cls, preludes: Sequence[Self], arrays: Sequence[jax.Array], placements: Sequence[Placement]
+    ) -> list[jax.Array]:
+        directions = map(Direction, arrays, (x.axes for x in preludes), placements)
+        results = orthogonalise_all(dict(enumerate(directions)), preludes[0].method)
+        return [results[number] for number in range(len(arrays))]
+
+
+def _fresh_momentum(params: PyTree) -> MomentumState:
+    tree = Tree.of(params)
+    zeros = (None if x is None else zeros_from(x, x.dtype) for x in tree.leaves)
+    return MomentumState(zero(), fresh_field(tree, zeros))
+
+
+def _formats(plan: Plan, dtype: np.dtype, storage: Storage, stored: Arrays) -> Formats:
+    """They are those that `fuse` gives any array of a state."""
+    narrow = storage.narrow_dtype(plan.shape, has_scales=scale_name(MU) in stored)
+    format: SlotFormat = Floats(widened(dtype))
+    if narrow and widened(dtype) == jnp.float32:
+        format = LogCodes(signed=True) if narrow == "int8" else Floats(jnp.dtype(narrow))
+    weight = storage.weight_formats(dtype, plan.path)
+    return dataclasses.replace(weight, slots=((Slot(MU, signed=True), format),))
+
+
+def _check_can_be_gathered(plan: Plan) -> None:
+    check_split_is_known(plan.placement, plan.grad, what="Muon", path=plan.path)
+    if plan.placement.manual:
         raise ValueError(
-            f"Muon cannot gather {path} within a shard_map over only some axes of the mesh. Make "
-            "all of its axes manual."
+            f"Muon cannot gather {plan.path} within a shard_map over only some axes of the mesh. "
+            "Make all of its axes manual."
         )
-    return placement
 
 
-def orthogonal_descent(
-    *, axes: dict[int, Axes], descent: Descent, momentum: Number, nesterov: bool, method: Method
-) -> optax.GradientTransformation:
-    """For a tree that holds None wherever `axes` has no entry."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class MatrixOptimizer(Fused):
+    """For a tree that holds None wherever `axes` has no entry. Its state is one of `fuse`."""
 
-    def init(params: PyTree) -> MomentumState:
-        tree = Tree.of(params)
-        zeros = (None if x is None else zeros_from(x, x.dtype) for x in tree.leaves)
-        return MomentumState(jnp.zeros((), jnp.int32), fresh_field(tree, zeros))
+    tx: optax.GradientTransformation = optax.identity()._replace(init=_fresh_momentum)  # noqa: RUF009
+    axes: dict[int, Axes]
+    descent: Descent
+    momentum: Number
+    nesterov: bool
+    method: Method
 
-    def update(grads: PyTree, state: MomentumState, params: PyTree = None) -> tuple[PyTree, PyTree]:
-        tree = Tree.of(grads)
-        rates = descent.at(state.count, tree, params, list(axes))
+    def _job(
+        self, driver: Driver, plan: Plan, stored: Arrays, storage: Storage, rates: Rates
+    ) -> Job:
+        if MU not in stored or stored[MU].shape != plan.shape:
+            misfit("matrices", f"it has no momentum in the shape of {plan.path}")
+        dtype = plan.dtype
+        if not driver.leaves.has_params:
+            if MASTER in stored or (is_half(dtype) and not self.keeps_masters):
+                raise needs_params(f"The 16-bit weight {plan.path}")
+            dtype = widened(dtype)
+        _check_can_be_gathered(plan)
+        formats = _formats(plan, dtype, storage, stored)
+        check_leaf(formats, plan.shape, stored, plan.path)
+        maths = _Maths(nesterov=self.nesterov, keeps_infinities=formats.weight.keeps_infinities)
+        job = driver.job(plan, maths, formats, stored, written=[k for k in stored if k != MASTER])
+        reading = LeafBody(maths=maths, formats=formats, noisy=False)
+        axes = self.axes[plan.position]
+        shape = plan.placement.whole_shape(plan.shape)
+        axes.check_sections(shape, plan.path)
+        factors = rates.lr_arrays.get(plan.position)
+        return dataclasses.replace(
+            job,
+            prelude=Orthogonalisation(body=reading, axes=axes, method=self.method),
+            broadcasts={} if factors is None else {LR_SCALE: factors.astype(widened(dtype))},
+            note=f"XLA first orthogonalises {self.method.describe(axes, shape)}",
+        )
+
+    def drive(self, grads: PyTree, state: FusedState, params: PyTree, extra: Extra) -> Driven:
+        self.check_kind(state)
+        momentum = state.inner_state
+        leaves = with_dense_gradients(plan_leaves(grads, params, template=grads, state=state))
+        tree, settings = leaves.tree, self.settings
+        guards = settings.guards.for_call(extra)
+        driver = Driver(
+            self, leaves, state, guards=guards, request=settings.request, seed=settings.seed
+        )
+        plans = [plan for plan in driver.plans if plan.grad is not None]
+        positions = [plan.position for plan in plans]
+        rates = self.descent.at(momentum.count, tree, params, positions)
         if rates.decay is not None and params is None:
             raise needs_params("Weight decay")
-        mu = list(Tree.of(state.mu).leaves)
-        directions = {}
-        for position, own in axes.items():
-            grad = tree.leaves[position]
-            if mu[position] is None or mu[position].shape != grad.shape:
-                misfit("matrices", f"it has no momentum in the shape of {tree.paths[position]}")
-            mu[position] = momentum * mu[position] + (1 - momentum) * grad
-            ahead = momentum * mu[position] + (1 - momentum) * grad if nesterov else mu[position]
-            directions[position] = Direction(ahead, own, _placement(ahead, tree.paths[position]))
-        results = orthogonalise_all(directions, method)
 
-        weights = Tree.of(params).leaves
-        updates = {}
-        for number, position in enumerate(axes):
-            # Behind the barrier the result is stored, so that a kernel can take the rest.
-            change = fenced(results[position]).astype(mu[position].dtype)
-            if rates.decay is not None:
-                share = 1 if rates.mask is None else rates.mask[number]
-                change += jnp.asarray(rates.decay * share, change.dtype) * weights[position]
-            scale = 1 if rates.lr_scale is None else rates.lr_scale[number]
-            change *= jnp.asarray(-rates.rate * scale, change.dtype)
-            if position in rates.lr_arrays:
-                change *= rates.lr_arrays[position].astype(change.dtype)
-            updates[position] = change
-        kept = (x if position in axes else None for position, x in enumerate(mu))
-        new = MomentumState(optax.safe_increment(state.count), refilled(state.mu, tree, kept))
-        return tree.filled(updates), new
+        scales = state.scales.get(MU) if isinstance(state, CodedFuseState) else None
+        fields = {MU: momentum.mu, scale_name(MU): scales, MASTER: state.master}
+        stored = by_leaf(tree, fields)
+        storages = settings.storages(tree, params)
+        jobs = [
+            self._job(driver, x, stored[x.position], storages[x.position], rates) for x in plans
+        ]
 
-    return optax.GradientTransformation(init, update)
+        dtype = scalar_dtype(plan.dtype for plan in plans)
+        hyper = {"momentum": self.momentum, "one_minus_momentum": 1 - self.momentum}
+        scalars = {k: jnp.asarray(x, dtype) for k, x in hyper.items()} | descent_scalars(
+            rates, dtype
+        )
+        steps = next_count(state.steps, seeds_noise=True)
+        verdict = guard(guards, plans, [job.body.formats for job in jobs], driver.request)  # type: ignore[attr-defined]
+        step = verdict.step._replace(own=scalars, noise_key=step_key(settings.seed, steps))
+        results = dict(zip(positions, work.run(jobs, step, driver.request), strict=True))
+
+        written = [results.get(position, old) for position, old in enumerate(stored)]
+        new = {k: refilled(old, tree, (x.get(k) for x in written)) for k, old in fields.items()}
+        count = step.unless_skipped(next_count(momentum.count), momentum.count)
+        state = state._replace(
+            inner_state=MomentumState(count, new[MU]),
+            master=new[MASTER],
+            steps=step.unless_skipped(steps, state.steps),
+            skipped=verdict.counted(state.skipped),
+        )
+        if scales is not None:
+            state = state._replace(scales={MU: new[scale_name(MU)]})  # type: ignore[call-arg]
+        return Driven(driver.updates(results), state)

@@ -7,7 +7,7 @@ columns to the stack's axis, so a device sends and receives only as much as it h
 import collections
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optax_ext._src.engine.streaming import MOST_IN_A_ROUND
 from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.optimizers.muon.matrices import Axes
 from optax_ext._src.optimizers.muon.newton_schulz import Polynomial, orthogonalised
+from optax_ext._src.optimizers.muon.sections import Sections
 from pallas_kernels.sharding import Placement, on_shards
-
-_MOST_IN_A_BATCH = 2**23  # Elements. Small matrices alone would leave an accelerator idle.
 
 _WIDEST_EXPONENT = 120
 
@@ -37,6 +37,18 @@ class Method(NamedTuple):
             return math.sqrt(max(1, outputs / inputs))
         return 0.2 * math.sqrt(max(inputs, outputs))
 
+    def describe(self, axes: Axes, shape: tuple[int, ...]) -> str:
+        stacked, inputs, _ = axes.sides(shape)
+        parts = []
+        for outputs, sections in collections.Counter(axes.section_sizes(shape)).items():
+            count = stacked * sections
+            gain = self.gain(inputs, outputs) if inputs else 0
+            parts.append(
+                f"{count} {'matrix' if count == 1 else 'matrices'} of {inputs} inputs by {outputs} "
+                f"outputs, with gain {gain:.3g}"
+            )
+        return ", and ".join(parts)
+
 
 class _Split(NamedTuple):
     """The mesh axes that split a matrix, and those along which devices hold copies of it."""
@@ -52,7 +64,7 @@ class _Split(NamedTuple):
         mesh = placement.mesh
         stack, rows, columns = (
             tuple(name for axis in group for name in by_axis[axis] if mesh.shape[name] > 1)
-            for group in axes
+            for group in axes.groups
         )
         used = {*stack, *rows, *columns, *mesh.manual_axes}
         return cls(
@@ -75,38 +87,61 @@ class _Split(NamedTuple):
         return lax.all_gather(stack, self.copies, tiled=True) if self.copies else stack
 
 
-def _in_dtype(
-    stacks: Sequence[jax.Array], *, dtype: str, split: _Split, method: Method
-) -> list[jax.Array]:
-    def normalised(stack: jax.Array) -> jax.Array:
+def _normalised(stack: jax.Array, split: _Split, sections: Sections | None) -> jax.Array:
+    """Each matrix over its norm, which the devices find together."""
+
+    def by_matrix(values: jax.Array, reduce: Callable, across_devices: Callable) -> jax.Array:
         names = split.rows + split.columns
-        largest = lax.pmax(jnp.abs(lax.stop_gradient(stack)).max((1, 2), keepdims=True), names)
-        # A power of two first brings the values near 1, where their squares stay in range.
-        exponent = jnp.clip(jnp.frexp(largest)[1], -_WIDEST_EXPONENT, _WIDEST_EXPONENT)
-        stack *= jnp.ldexp(jnp.ones_like(largest), -exponent)
-        squares = lax.psum(jnp.sum(stack**2, (1, 2), keepdims=True), names)
-        return (stack / jnp.sqrt(jnp.where(squares == 0, 1, squares))).astype(dtype)
+        if sections is None:
+            return across_devices(reduce(values, (1, 2), keepdims=True), names)
+        own = jnp.asarray(sections.by_shard)[lax.axis_index(split.columns) if split.columns else 0]
+        is_within = own == jnp.arange(len(sections.sizes))[:, None]
+        columns = reduce(values, 1, keepdims=True)
+        totals = across_devices(reduce(jnp.where(is_within[None], columns, 0), 2), names)
+        return totals[:, None, own]
+
+    largest = by_matrix(jnp.abs(lax.stop_gradient(stack)), jnp.max, lax.pmax)
+    # A power of two first brings the values near 1, where their squares stay in range.
+    exponent = jnp.clip(jnp.frexp(largest)[1], -_WIDEST_EXPONENT, _WIDEST_EXPONENT)
+    stack *= jnp.ldexp(jnp.ones_like(largest), -exponent)
+    squares = by_matrix(stack**2, jnp.sum, lax.psum)
+    return stack / jnp.sqrt(jnp.where(squares == 0, 1, squares))
+
+
+class _Kind(NamedTuple):
+    """What the matrices of one stack have in common."""
+
+    split: _Split
+    sections: Sections | None
+    method: Method
+
+
+def _in_dtype(stacks: Sequence[jax.Array], *, dtype: str, kind: _Kind) -> list[jax.Array]:
+    split, sections, method = kind
 
     def finished(matrix: jax.Array) -> jax.Array:
         result = orthogonalised(matrix, method.steps).astype(widened(matrix.dtype))
         return (method.gain(*matrix.shape) * result).astype(method.compute_dtype or "bfloat16")
 
-    owned = split.to_owners(jnp.concatenate(list(map(normalised, stacks))))
-    most = _MOST_IN_A_BATCH // owned[0].size
+    normalised = [_normalised(stack, split, sections).astype(dtype) for stack in stacks]
+    owned = split.to_owners(jnp.concatenate(normalised))
+    most = MOST_IN_A_ROUND // owned[0].size
     batch = max((size for size in range(2, most + 1) if len(owned) % size == 0), default=None)
-    results = split.from_owners(lax.map(finished, owned, batch_size=batch))
+    each = functools.partial(sections.map, finished) if sections else finished
+    results = split.from_owners(lax.map(each, owned, batch_size=batch))
     return jnp.split(results, np.cumsum([len(stack) for stack in stacks]))[:-1]
 
 
+@functools.partial(jax.jit, static_argnames=("axes", "kind"))  # Layers share a trace.
 def _on_device(
-    shards: Sequence[jax.Array], *, axes: Sequence[Axes], split: _Split, method: Method
+    shards: Sequence[jax.Array], *, axes: Sequence[Axes], kind: _Kind
 ) -> list[jax.Array]:
     def computing_in(dtype: str) -> functools.partial[list[jax.Array]]:
-        return functools.partial(_in_dtype, dtype=dtype, split=split, method=method)
+        return functools.partial(_in_dtype, dtype=dtype, kind=kind)
 
     stacks = list(map(Axes.as_stack, axes, shards))
-    if method.compute_dtype:
-        results = computing_in(method.compute_dtype)(stacks)
+    if kind.method.compute_dtype:
+        results = computing_in(kind.method.compute_dtype)(stacks)
     else:
         results = lax.platform_dependent(
             stacks,
@@ -122,6 +157,34 @@ class Direction(NamedTuple):
     axes: Axes
     placement: Placement
 
+    @property
+    def sections(self) -> Sections | None:
+        if self.axes.sections == 1:
+            return None
+        shape = self.placement.whole_shape(self.array.shape)
+        return Sections(
+            sizes=self.axes.section_sizes(shape),
+            sides=tuple(shape[axis] for axis in self.axes.outputs),
+            shards=tuple(map(self.placement.shards, self.axes.outputs)),
+        )
+
+
+def is_shared_out(placement: Placement, axes: Axes) -> bool:
+    """If so, the devices exchange fewer bytes for a whole stack than for its layers one by one."""
+    return any(_Split.of(placement, axes))
+
+
+def _batches(group: dict[int, Direction], split: _Split) -> Iterator[dict[int, Direction]]:
+    """On one device, a batch would only keep more matrices in memory at once."""
+    batch: dict[int, Direction] = {}
+    for key, direction in group.items():
+        size = direction.array.size + sum(x.array.size for x in batch.values())
+        if batch and not any(split) and size > MOST_IN_A_ROUND:
+            yield batch
+            batch = {}
+        batch[key] = direction
+    yield batch
+
 
 def orthogonalise_all(directions: dict[int, Direction], method: Method) -> dict[int, jax.Array]:
     """Each matrix of each leaf, orthogonalised and multiplied by its gain."""
@@ -133,11 +196,13 @@ def orthogonalise_all(directions: dict[int, Direction], method: Method) -> dict[
         varying = jax.typeof(array).manual_axis_type
         alike = axes.sides(array.shape)[1:], placement.mesh, placement.needs_shard_map, varying
         if array.size:
-            groups[_Split.of(placement, axes), alike][key] = direction
-    for (split, _), group in groups.items():
-        arrays, all_axes, placements = zip(*group.values(), strict=True)
-        function = functools.partial(_on_device, axes=all_axes, split=split, method=method)
-        specs = [placement.spec for placement in placements]
-        own = on_shards(function, placements[0], [list(arrays)], in_specs=[specs], out_specs=specs)
-        results.update(zip(group, own, strict=True))
+            kind = _Kind(_Split.of(placement, axes), direction.sections, method)
+            groups[kind, alike][key] = direction
+    for (kind, _), group in groups.items():
+        for batch in _batches(group, kind.split):
+            arrays, all_axes, placements = zip(*batch.values(), strict=True)
+            function = functools.partial(_on_device, axes=all_axes, kind=kind)
+            specs = [placement.spec for placement in placements]
+            own = on_shards(function, placements[0], [list(arrays)], [specs], out_specs=specs)
+            results.update(zip(batch, own, strict=True))
     return results

@@ -49,7 +49,7 @@ def _tick_each(
     return scalars, [jax.tree.unflatten(structure, row) for row in rows]
 
 
-def _descent_scalars(rates: Rates, dtype: np.dtype) -> Scalars:
+def descent_scalars(rates: Rates, dtype: np.dtype) -> Scalars:
     scalars = {RATE: jnp.asarray(rates.rate, dtype)}
     if rates.lr_scale is not None:
         scalars[RATE] *= jnp.asarray(rates.lr_scale, dtype)
@@ -83,7 +83,7 @@ def advance(
     count = next_count(old.shared.count, seeds_noise=any(job.noisy for job in jobs))
 
     verdict = guard(guards, [job.plan for job in jobs], formats, request)
-    scalars = scalars | (_descent_scalars(rates, dtype) if rates else {})
+    scalars = scalars | (descent_scalars(rates, dtype) if rates else {})
     step = verdict.step._replace(own=scalars, noise_key=step_key(seed, count))
     if any(each.shared_array for each in formats):
         step = step._replace(noise_phase=step_key(seed, jnp.int32(0)) + count)

@@ -44,20 +44,23 @@ class RuleMaths:
     ) -> Arrays:
         grad = values[GRAD]
         if DECAY in scalars and not self.decoupled:
-            grad += self._decay(values[PARAM], scalars)
+            grad += decay_of(values[PARAM], scalars, keeps_infinities=self.keeps_infinities)
         slots = {slot.name: values[slot.name].astype(grad.dtype) for slot in self.rule.slots}
         change, slots = self.rule.direction(grad, slots, scalars, Arithmetic(product, tile.divide))
         if DECAY in scalars and self.decoupled:
-            change += self._decay(values[PARAM], scalars)
-        if RATE not in scalars:
-            return slots | {UPDATE: change}
-        rate = scalars[RATE] * scalars[LR_SCALE] if LR_SCALE in scalars else scalars[RATE]
-        return slots | {UPDATE: -rate * change}
+            change += decay_of(values[PARAM], scalars, keeps_infinities=self.keeps_infinities)
+        return slots | {UPDATE: step_along(change, scalars) if RATE in scalars else change}
 
-    def _decay(self, weight: jax.Array, scalars: Scalars) -> jax.Array:
-        # Decay would turn an infinite weight, such as the logarithm of zero, into NaN. That must
-        # not happen outside the mask, nor in a format that promises to keep infinities.
-        if MASK in scalars or self.keeps_infinities:
-            weight = jnp.where(jnp.abs(weight) == jnp.inf, jnp.zeros((), weight.dtype), weight)
-        strength = scalars[DECAY] * scalars[MASK] if MASK in scalars else scalars[DECAY]
-        return strength * weight
+
+def step_along(direction: jax.Array, scalars: Scalars) -> jax.Array:
+    rate = scalars[RATE] * scalars[LR_SCALE] if LR_SCALE in scalars else scalars[RATE]
+    return -rate * direction
+
+
+def decay_of(weight: jax.Array, scalars: Scalars, *, keeps_infinities: bool) -> jax.Array:
+    # Decay would turn an infinite weight, such as the logarithm of zero, into NaN. That must
+    # not happen outside the mask, nor in a format that promises to keep infinities.
+    if MASK in scalars or keeps_infinities:
+        weight = jnp.where(jnp.abs(weight) == jnp.inf, jnp.zeros((), weight.dtype), weight)
+    strength = scalars[DECAY] * scalars[MASK] if MASK in scalars else scalars[DECAY]
+    return strength * weight

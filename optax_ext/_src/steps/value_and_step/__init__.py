@@ -1,6 +1,6 @@
-"""`value_and_step`: updates each stacked layer inside the backward scan.
+"""`value_and_step`: updates each layer as soon as the backward pass has its gradient.
 
-`trace` records the ordinary step, in which the primitive stands for the jobs. `plan` finds the
-jobs whose gradient comes straight from a scan, and `loop` rebuilds that scan with the jobs inside
-it. `execution` then runs everything else as it was traced.
+`training_graph` records the ordinary step, in which the primitive stands for the jobs. `plan`
+decides which of them can run early. `execution` then runs the graph again: `loop` rebuilds a scan
+with its jobs inside, and all else runs as it was traced, twice if a job waits for the norm.
 """

@@ -37,12 +37,13 @@ def value_and_step(
     has_aux: bool = False,
     with_metrics: bool = False,
 ) -> Callable[..., tuple[PyTree, ...]]:
-    """`jax.value_and_grad` and then `step`, without storing the gradients of stacked layers.
+    """`jax.value_and_grad` and then `step`, without storing the gradients of all layers at once.
 
-    Where the loss scans over stacked layers, each layer is updated inside the backward scan. The
+    Each layer is updated as its gradient appears, whether the loss scans or loops over them. The
     results are those of the ordinary step, which any other leaf takes. If `tx` needs the global
-    norm, a further backward pass finds it first. Call the result under `jax.jit`, and donate the
-    parameters and the state. `explain` shows what it does with each leaf.
+    norm, a further backward pass finds it first, unless that would save under a tenth of the
+    gradients' bytes. Call the result under `jax.jit`, and donate the parameters and the state.
+    `explain` shows what it does with each leaf.
 
     Args:
         loss_fn: A function of the parameters and then any other arguments.
@@ -77,27 +78,31 @@ def value_and_step(
     ) -> tuple[PyTree, ...]:
         _warn_of_misdirected(loss_fn, extra)
 
-        def backward() -> PyTree:
-            return value_and_grad(in_device_memory(params), *args)
+        def loss(params: PyTree) -> PyTree:
+            return loss_fn(params, *args)
 
         def update(grads: PyTree) -> tuple[PyTree, ...]:
             return apply(tx, grads, state, params, **extra)
 
-        reason = "it has to run under jax.jit, with the parameters and the state donated"
+        reason: str | None = (
+            "it has to run under jax.jit, with the parameters and the state donated"
+        )
+        results = None
         if is_traced(params, state, args, extra):
             try:
-                trace = TrainingGraph(backward, update)
-                plan = EarlyPlan(trace)
-            except MOVED:  # If the error is the caller's own, the ordinary way raises it again.
+                graph = TrainingGraph(loss, params, update, has_aux=has_aux)
+                plan = EarlyPlan(graph)
+            except (*MOVED, TypeError):  # The ordinary way raises the caller's own error again.
                 reason = UNKNOWN_FORM
             else:
-                if plan.loops:
-                    return execute(trace, plan)
-                reason = plan.main_reason()
-        value, grads = backward()
-        results = update(grads)
-        message = f"value_and_step updates no leaf early, and so saves no memory: {reason}."
-        warnings.warn(message, stacklevel=2)
-        return value, *results
+                reason = plan.why_none_is_early()
+                results = execute(graph, plan) if plan.loops or not reason else None
+        if results is None:
+            value, grads = value_and_grad(in_device_memory(params), *args)
+            results = value, *update(grads)
+        if reason:
+            message = f"value_and_step updates no leaf early, and so saves no memory: {reason}."
+            warnings.warn(message, stacklevel=2)
+        return results
 
     return train_step

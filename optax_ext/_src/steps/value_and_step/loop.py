@@ -1,5 +1,6 @@
-"""A scan, rebuilt so that each layer's gradient goes straight into its jobs, and so that it fetches
-from host memory one layer at a time.
+"""A scan, rebuilt so that each round's gradient goes straight into its jobs.
+
+Each round also cuts its own part out of a stack that lies in host memory or in another shape.
 """
 
 import dataclasses
@@ -9,18 +10,19 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_ext._src.engine import streaming, work
+from optax_ext._src.engine import work
 from optax_ext._src.engine.job import Job
+from optax_ext._src.engine.layering import Layering, rounds_and_next
 from optax_ext._src.inputs.trees import PyTree, is_inexact
-from optax_ext._src.steps.value_and_step.plan import Batch, LoopPlan, Use
-from optax_ext._src.steps.value_and_step.training_graph import fetch_of
+from optax_ext._src.steps.value_and_step.plan import LoopPlan
+from optax_ext._src.steps.value_and_step.uses import Batch, Use, values_of
+from optax_ext._src.steps.value_and_step.view import View, from_scan, into_scan
 from pallas_kernels.places import any_on_host, fenced, is_on_host
 from pallas_kernels.task import Arrays
 from pallas_kernels.tracing.graph import Node, Operation
 
-
-def values_of(nodes: PyTree) -> PyTree:
-    return jax.tree.map(lambda node: node.value, nodes)
+Fetched = Mapping[tuple[Node, Layering], jax.Array]
+"""This round's part of each stack in host memory."""
 
 
 def _by_batch(uses: Sequence[Use]) -> dict[Batch, list[Use]]:
@@ -30,131 +32,127 @@ def _by_batch(uses: Sequence[Use]) -> dict[Batch, list[Use]]:
     return groups
 
 
-def _along(path: Sequence[Node], layer: jax.Array) -> jax.Array:
-    """A layer of the first node, after the conversions that lead to the last."""
-    for node in path[1:]:
-        # A constraint may split the layers, and the layer is on the device already.
-        if node.maker and node.operation not in ("sharding_constraint", "device_put"):
-            (layer,) = node.maker.equation.run(layer)
-    return layer
+def _view_of(use: Use) -> View:
+    view = from_scan(use.path)
+    assert view is not None
+    return view
 
 
-def _layer_job(use: Use, gradients: Mapping[Node, jax.Array], written: Arrays) -> Job:
-    grad = gradients[use.path[-1]]
-    job = values_of(use.job)
-    return dataclasses.replace(
-        job,
-        plan=dataclasses.replace(job.plan, grad=grad),
-        arrays=job.arrays | written,
-        in_one_layer=use.batch.updates,
-    )
-
-
-def _read_layer(readings: Sequence[Use], gradients: Mapping[Node, jax.Array]) -> list[Arrays]:
-    """This layer's share of each batch's sums."""
+def _read_round(readings: Sequence[Use], gradients: Mapping[Node, jax.Array]) -> list[Arrays]:
+    """This round's share of each batch's sums."""
     return [
-        work.total([_layer_job(use, gradients, {}) for use in uses], batch.request)
+        work.total([values_of(x.job).with_grad(gradients[x.path[-1]]) for x in uses], batch.request)
         for batch, uses in _by_batch(readings).items()
     ]
 
 
-def _update_layer(
-    layer: jax.Array,
+def _round_job(
+    use: Use, grad: jax.Array, stacks: Arrays, fetched: Fetched, round: jax.Array
+) -> Job:
+    """A backend can work within a stack on the device, if its layers lie along the first axis."""
+    layering = _view_of(use).layerings[-1]
+    job: Job = values_of(use.job).with_grad(grad)
+    job = dataclasses.replace(job, arrays=job.arrays | stacks, layering=layering)
+    if not layering.axis and not any_on_host(job):
+        return job
+    nodes: dict[str, Node] = use.job.arrays  # type: ignore[assignment]
+    arrays = {name: fetched.get((nodes[name], layering), x) for name, x in job.arrays.items()}
+    return layering.part(dataclasses.replace(job, arrays=arrays), round).cut_out(layering)
+
+
+def _update_round(
+    round: jax.Array,
     gradients: Mapping[Node, jax.Array],
     stored: Mapping[Use, Arrays],
     *,
-    fetched: Mapping[Node, jax.Array],
+    fetched: Fetched,
     after: Sequence[jax.Array],
 ) -> list[Arrays]:
-    """The stacked arrays of each job, with this layer updated. It is `fetched` from the host."""
-
-    def job_of(use: Use) -> Job:
-        job = _layer_job(use, gradients, stored[use])
-        if not any_on_host(job):
-            return job
-        nodes: dict[str, Node] = use.job.arrays  # type: ignore[assignment]
-        arrays = {name: fetched.get(nodes[name], x) for name, x in job.arrays.items()}
-        return streaming.cut_out(streaming.layer_of(dataclasses.replace(job, arrays=arrays), layer))
-
+    """The stacks of each job, with this round's part updated."""
     written = dict(stored)
     floats = [x for x in after if is_inexact(x) and not jax.typeof(x).sharding.mesh.explicit_axes]
     for batch, uses in _by_batch(list(stored)).items():
-        jobs = list(map(job_of, uses))
+        jobs = [_round_job(x, gradients[x.path[-1]], stored[x], fetched, round) for x in uses]
         scalars = values_of(batch.scalars).of_jobs([use.number for use in uses])
-        results = work.run(jobs, scalars._replace(layer=layer), batch.request, after=floats)
+        results = work.run(jobs, scalars._replace(layer=round), batch.request, after=floats)
         for use, job, own in zip(uses, jobs, results, strict=True):
-            written[use] = streaming.with_layer(stored[use], own, layer) if job.is_cut_out else own
+            assert job.layering is not None
+            written[use] = (
+                job.layering.with_part(stored[use], own, round) if job.is_cut_out else own
+            )
     return list(written.values())
 
 
 class Loop:
     def __init__(self, operation: Operation, plan: LoopPlan) -> None:
         self._operation = operation
-        self._scan = plan.scan
-        self._plan = plan
-        self.readings = [use for use in plan.uses if not use.batch.updates]
-        self.updates = [use for use in plan.uses if use.batch.updates]
+        self.plan = plan
         self.sums: dict[Batch, Arrays] = {}
         self.written: dict[Use, Arrays] = {}
 
+    @property
+    def waiting(self) -> list[Use]:
+        """The jobs that have yet to update their leaves."""
+        return [use for use in self.plan.uses if use.batch.updates and use not in self.written]
+
     def first_pass(self) -> None:
         """Gives the scan's results their values. It updates too, unless that has to wait."""
-        updates = [] if self._plan.runs_twice else self.updates
-        carry, kept = self._run(self.readings, updates, self._plan.kept)
-        nodes = [*self._operation.outputs[: self._scan.carries], *self._plan.kept]
-        for node, value in zip(nodes, [*carry, *kept], strict=True):
-            node.value = value
+        readings = [use for use in self.plan.uses if not use.batch.updates]
+        self._run(readings, updates=[] if self.plan.runs_twice else self.waiting)
 
     def second_pass(self) -> None:
-        self._run(readings=[], updates=self.updates, kept=[])
+        self._run(readings=[], updates=self.waiting)
 
-    def _run(
-        self, readings: Sequence[Use], updates: Sequence[Use], kept: Sequence[Node]
-    ) -> tuple[Sequence[jax.Array], Sequence[jax.Array]]:
-        """The scan's final carry, and those of its stacked results that are `kept`."""
-        scan, inputs = self._scan, self._operation.inputs
+    def _run(self, readings: Sequence[Use], updates: Sequence[Use]) -> None:
+        scan, inputs, kept = self.plan.scan, self._operation.inputs, self.plan.kept
         constants = values_of(inputs[: scan.constants])
         first_carry = values_of(inputs[scan.constants : scan.constants + scan.carries])
-        sliced = inputs[scan.constants + scan.carries :]
+        sliced = {node: into_scan(node) for node in inputs[scan.constants + scan.carries :]}
         overwritten = [{k: use.job.arrays[k] for k in use.job.results} for use in updates]
-        paths = {use.path[-1]: use.path for use in (*readings, *updates)}
-        fetches = {node: path for node in sliced if (path := fetch_of(node))}
-        read = [path[0] for path in fetches.values()]
-        read += jax.tree.leaves([use.job.arrays for use in updates])
-        on_host = [node for node in dict.fromkeys(read) if is_on_host(node.value)]
+        gradient_views = {use.path[-1]: _view_of(use) for use in (*readings, *updates)}
+        cut = [(view.nodes[0], view.layerings[0]) for view in sliced.values() if view]
+        for use in updates:
+            cut += [(x, _view_of(use).layerings[-1]) for x in jax.tree.leaves(use.job.arrays)]
+        on_host = [key for key in dict.fromkeys(cut) if is_on_host(key[0].value)]
 
-        def run_layer(carried: PyTree, layers: tuple[jax.Array, jax.Array]) -> PyTree:
+        def run_round(carried: PyTree, numbers: tuple[jax.Array, jax.Array]) -> PyTree:
             carry, arrays, ahead = carried
-            layer, following = layers
+            round, following = numbers
             # A layer is read before it is updated. Read from the old array, it would cost a copy.
             current = dict(zip(jax.tree.leaves(overwritten), jax.tree.leaves(arrays), strict=True))
             fetched = dict(zip(on_host, ahead, strict=True))
-            ahead = streaming.layer_of([current.get(x, x.value) for x in on_host], following)
+            ahead = [own.part(current.get(x, x.value), following) for x, own in on_host]
 
             def sliced_from(node: Node) -> jax.Array:
-                if path := fetches.get(node):
-                    return _along(path, fetched[path[0]])[0]
-                stack = current.get(node, node.value)
-                return lax.dynamic_index_in_dim(stack, layer, keepdims=False)
+                if (view := sliced[node]) is None:
+                    stack = current.get(node, node.value)
+                    return lax.dynamic_index_in_dim(stack, round, keepdims=False)
+                stored, layering = key = view.nodes[0], view.layerings[0]
+                if key in fetched:
+                    return view.along(fetched[key])[0]
+                return view.along(layering.part(current.get(stored, stored.value), round))[0]
 
-            outputs = scan.body(*constants, *carry, *map(sliced_from, sliced))
+            slices = map(sliced_from, inputs[scan.constants + scan.carries :])
+            outputs = scan.body(*constants, *carry, *slices)
             carry = list(outputs[: scan.carries])
             stacked = [outputs[node.position] for node in kept]
-            grads = [_along(path, outputs[path[0].position][None]) for path in paths.values()]
+            grads = [x.along(outputs[x.nodes[0].position][None]) for x in gradient_views.values()]
 
             # Without the barrier, XLA may read a weight after its update, and so has to copy it.
             carry, stacked, grads, arrays, ahead = fenced((carry, stacked, grads, arrays, ahead))
-            gradients = dict(zip(paths, grads, strict=True))
+            gradients = dict(zip(gradient_views, grads, strict=True))
             stored = dict(zip(updates, arrays, strict=True))
             after = *carry, *stacked, *grads
-            arrays = _update_layer(layer, gradients, stored, fetched=fetched, after=after)
-            return (carry, arrays, ahead), (stacked, _read_layer(readings, gradients))
+            arrays = _update_round(round, gradients, stored, fetched=fetched, after=after)
+            return (carry, arrays, ahead), (stacked, _read_round(readings, gradients))
 
-        last, is_reversed = scan.options["length"] - 1, scan.options["reverse"]
-        numbers = streaming.layers_and_next(last + 1, reverse=is_reversed)
-        ahead = streaming.layer_of(values_of(on_host), last if is_reversed else 0)
+        rounds, is_reversed = scan.options["length"], scan.options["reverse"]
+        ahead = [own.part(x.value, rounds - 1 if is_reversed else 0) for x, own in on_host]
         first = list(first_carry), values_of(overwritten), ahead
-        (carry, arrays, _), (stacked, sums) = lax.scan(run_layer, first, numbers, **scan.options)
+        numbers = rounds_and_next(rounds, reverse=is_reversed)
+        (carry, arrays, _), (stacked, sums) = lax.scan(run_round, first, numbers, **scan.options)
         self.written.update(zip(updates, arrays, strict=True))
         self.sums.update(zip(_by_batch(readings), jax.tree.map(jnp.sum, sums), strict=True))
-        return carry, stacked
+        nodes = [*self._operation.outputs[: scan.carries], *kept]
+        for node, value in zip(nodes, [*carry, *stacked], strict=True):
+            node.value = value

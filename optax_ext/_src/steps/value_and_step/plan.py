@@ -1,59 +1,32 @@
-"""Decides which jobs move into which scan, and says why the others cannot."""
+"""Decides which leaves are updated as their gradients appear, and says why the others are not."""
 
 import collections
-import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import jax
 
 from optax_ext._src.engine.body import UPDATE_NORM
-from optax_ext._src.engine.job import Job
-from optax_ext._src.engine.scalars import StepScalars
-from optax_ext._src.engine.work import Updating
+from optax_ext._src.engine.layering import Layering
 from optax_ext._src.formats.storage import is_scale
-from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph, fetch_of
+from optax_ext._src.steps.value_and_step.lifetimes import Lifetimes, nbytes
+from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
+from optax_ext._src.steps.value_and_step.uses import Batch, Use, source_of
+from optax_ext._src.steps.value_and_step.view import from_scan, into_scan
+from pallas_kernels.places import is_on_host
 from pallas_kernels.tracing import primitive
-from pallas_kernels.tracing.graph import HANDS_ON, Node, Operation
+from pallas_kernels.tracing.graph import Node, Operation
 from pallas_kernels.tracing.jaxprs import Scan, scan_of
 
-_NO_SCAN = "its gradient does not come straight from a scan over stacked layers"
+_SMALLEST_SAVING = 0.1
+"""As a share of all gradients' bytes. A smaller one is not worth a second backward pass."""
+_OUTSIDE_LAYERS = (
+    "its gradient does not come straight from a scan, and those that do not would save under a "
+    "tenth of the gradients' bytes"
+)
+_NOT_WORTH_IT = "a second backward pass would save under a tenth of the gradients' bytes"
+_REPEATS_EFFECTS = "a second backward pass would repeat the side effects of the loss"
 UNKNOWN_FORM = f"the form of JAX {jax.__version__}'s backward scan is not known"
-
-
-class Batch:
-    """The jobs of one equation of the primitive, with nodes in place of their arrays."""
-
-    def __init__(self, operation: Operation) -> None:
-        work, self.request, self.results = primitive.read(
-            operation.equation.params, operation.inputs, operation.outputs
-        )
-        self.updates = isinstance(work, Updating)
-        """Whether it updates leaves, rather than add them up."""
-        self.jobs: list[Job] = work.jobs
-        self.scalars: StepScalars = work.step if self.updates else StepScalars({})
-
-
-class Use(NamedTuple):
-    """One job of a batch, which reads a gradient."""
-
-    batch: Batch
-    number: int
-
-    @property
-    def job(self) -> Job:
-        return self.batch.jobs[self.number]
-
-    @property
-    def path(self) -> list[Node]:
-        """The nodes that the gradient passes through on its way to the job."""
-        return self.job.plan.grad.path(HANDS_ON)  # type: ignore[union-attr]
-
-    @property
-    def needs(self) -> list[Node]:
-        """What the job reads beside the gradient."""
-        rest = dataclasses.replace(self.job, plan=dataclasses.replace(self.job.plan, grad=None))
-        return jax.tree.leaves((rest, self.batch.scalars))
 
 
 class LoopPlan(NamedTuple):
@@ -70,23 +43,30 @@ class Timing(NamedTuple):
     path: str
     is_early: bool
     saved_bytes: int
-    """Those of the gradient that are never stored."""
+    """Those of the gradient that the step no longer holds at its peak."""
     reason: str
 
 
-def _splits_layers(spec: jax.P) -> bool:
-    return any(spec.partitions[:1])  # JAX refuses to index a spec that has reduced axes.
+def _against_parts(use: Use) -> str | None:
+    """Why the job cannot take its leaf one round of the scan at a time."""
+    if (view := from_scan(use.path)) is None:
+        return "the loss reshapes it so that its layers do not lie side by side"
+    layering = view.layerings[-1]
+    specs = [use.job.plan.placement.spec, *(node.aval.sharding.spec for node in view.nodes)]
+    for spec, own in zip(specs, [layering, *view.layerings], strict=True):
+        # JAX refuses to index a spec that has reduced axes.
+        if any(spec.partitions[own.axis : own.axis + 1]):
+            return "its layers are split over devices"
+    return _against_update(use, layering) if use.batch.updates else None
 
 
-def _against_update(use: Use) -> str | None:
+def _against_update(use: Use, layering: Layering) -> str | None:
     job = use.job
     arrays: dict[str, Node] = job.arrays  # type: ignore[assignment]
-    if UPDATE_NORM in job.results:
-        return "per_leaf=True reads it whole before it is updated"
-    if not arrays.keys() >= set(job.results):
-        return "its update passes through another transformation before it is applied"
-    if len(job.plan.shape) == 1 and any(map(is_scale, arrays)):
-        return "it has one value for each layer, and those share their 8-bit or 4-bit scales"
+    if layering.axis == len(job.plan.shape) - 1 and any(map(is_scale, arrays)):
+        return "its layers lie along the last axis, where they share their 8-bit or 4-bit scales"
+    if not job.can_be_cut_along(layering.axis):
+        return "Muon shares its matrices out among the devices, or they span its layers"
     specs = {x.aval.sharding.spec for name, x in arrays.items() if not is_scale(name)}
     results = use.batch.results[use.number].items()
     changes_type = any(
@@ -98,114 +78,164 @@ def _against_update(use: Use) -> str | None:
 
 
 class EarlyPlan:
-    def __init__(self, trace: TrainingGraph) -> None:
-        self._trace = trace
-        self.paths = trace.paths
-        results = jax.tree.leaves(trace.results)
-        self.operations = trace.operations_for(results, with_effects=True)
+    """A gradient is early in one of two ways.
+
+    If a scan stacks it, its jobs move into that scan. If not, XLA runs its jobs as soon as it
+    exists. Either way a job may first need the norm of all gradients, and then what computes the
+    gradient runs twice: once for the norm, and once for the job.
+    """
+
+    def __init__(self, graph: TrainingGraph) -> None:
+        self._graph = graph
+        results = jax.tree.leaves(graph.results)
+        self.operations = graph.operations_for(results, with_effects=True)
         self.batches = {x: Batch(x) for x in self.operations if x.equation.name == primitive.NAME}
-        self._reads = collections.Counter(
-            node for operation in self.operations for node in operation.inputs
-        )
+        self._reads = collections.Counter(node for x in self.operations for node in x.inputs)
         self._reads.update(results)
         self._uses = collections.defaultdict[Node, list[Use]](list)
         for batch in self.batches.values():
             for number, job in enumerate(batch.jobs):
                 if isinstance(job.plan.grad, Node):
-                    use = Use(batch, number)
-                    self._uses[use.path[0]].append(use)
-
-        sources = dict.fromkeys(node.path(HANDS_ON)[0] for node in trace.gradients.values())
-        self._reasons = {source: self._why_stored(source) for source in sources}
-        early = collections.defaultdict[Operation, list[Node]](list)
-        for source, reason in self._reasons.items():
-            if reason is None and source.maker:
-                early[source.maker].append(source)
-        rebuilt = dict.fromkeys([*early, *filter(self._slices_host_memory, self.operations)])
-        self.loops = {
-            operation: self._loop(operation, early.get(operation, ()), early)
-            for operation in rebuilt
+                    self._uses[source_of(job.plan.grad)].append(Use(batch, number))
+        self._scans = {
+            x: scan_of(x.equation, [node.aval for node in x.inputs])
+            for x in self.operations
+            if x.equation.name == "scan"
         }
+        self._prerequisites: dict[tuple[Operation | None, ...], list[Operation]] = {}
 
-    def _slices_host_memory(self, operation: Operation) -> bool:
-        scan = self._scan(operation) if operation.equation.name == "scan" else None
-        return scan is not None and any(
-            map(fetch_of, operation.inputs[scan.constants + scan.carries :])
-        )
+        sources = dict.fromkeys(map(source_of, graph.gradients.values()))
+        self._reasons = {source: self._why_stored(source) for source in sources}
+        self._lifetimes = Lifetimes(self._early(stacked=False), self.operations)
+        self._drop_small_savings()
 
-    def _scan(self, operation: Operation) -> Scan | None:
-        return scan_of(operation.equation, [node.aval for node in operation.inputs])
+        early = collections.defaultdict[Operation | None, list[Node]](list)
+        for source in self._early(stacked=True):
+            early[source.maker].append(source)
+        rebuilt = [x for x in self._scans if x in early or self._slices_a_copy(x, bool(early))]
+        self.loops = {x: self._loop(x, early.get(x, ()), early) for x in rebuilt}
 
-    def _prerequisites(self, uses: Iterable[Use]) -> list[Operation]:
-        return self._trace.operations_for(node for use in uses for node in use.needs)
+        self.groups: list[list[Use]] = []
+        """The uses of the unstacked gradients that are computed twice, in the order of those."""
+        if any(map(self._waits_for_a_norm, self._early(stacked=False))):
+            self.groups = [self._uses_of(group) for group in self._lifetimes.groups()]
+
+    def _uses_of(self, sources: Iterable[Node]) -> list[Use]:
+        return [use for source in sources for use in self._uses[source]]
+
+    def _is_stacked(self, source: Node) -> bool:
+        scan = self._scans.get(source.maker) if source.maker else None
+        return scan is not None and source.position >= scan.carries and source.aval.size > 0
+
+    def _early(self, *, stacked: bool) -> list[Node]:
+        early = (source for source, reason in self._reasons.items() if reason is None)
+        return [source for source in early if self._is_stacked(source) == stacked]
+
+    def _slices_a_copy(self, operation: Operation, has_early: bool) -> bool:
+        if (scan := self._scans[operation]) is None:
+            return False
+        views = filter(None, map(into_scan, operation.inputs[scan.constants + scan.carries :]))
+        return any(x.needs_a_copy and (has_early or is_on_host(x.nodes[0].aval)) for x in views)
+
+    def prerequisites(self, uses: Iterable[Use]) -> list[Operation]:
+        """What has to run before these jobs, apart from what makes their gradients."""
+        needs = [node for use in uses for node in use.needs]
+        key = tuple(dict.fromkeys(node.maker for node in needs))  # Most jobs need the same.
+        if key not in self._prerequisites:
+            self._prerequisites[key] = self._graph.operations_for(needs)
+        return self._prerequisites[key]
+
+    def _waits_for_a_norm(self, source: Node) -> bool:
+        return source.maker in self.prerequisites(self._uses[source])
 
     def _why_stored(self, source: Node) -> str | None:
         """Why the gradient that this node holds has to be stored, if it has."""
-        if not self._trace.is_readable:
+        if not self._graph.is_readable or self._scans.get(source.maker, ...) is None:  # type: ignore[arg-type]
             return UNKNOWN_FORM
-        if source.maker is None or source.operation != "scan" or not source.aval.size:
-            return _NO_SCAN
-        if (scan := self._scan(source.maker)) is None:
-            return UNKNOWN_FORM
-        if source.position < scan.carries:
-            return "all rounds of the scan share it"
         if not self._reads[source]:
             return "tx does not read its gradient"
         uses = self._uses[source]
         nodes = {source, *(node for use in uses for node in use.path)}
         if sum(self._reads[node] for node in nodes) != len(nodes) - 1 + len(uses):
             return (
-                "tx needs its whole gradient. Only an elementwise update by this library's "
-                "optimizers, fuse or accumulate does not. To clip, pass them clip_norm"
+                "tx needs its whole gradient. Only Muon, and an elementwise update by this "
+                "library's optimizers, fuse or accumulate, do not. To clip, pass them clip_norm"
             )
         for use in uses:
-            specs = use.job.plan.placement.spec, *(x.aval.sharding.spec for x in use.path)
-            if any(map(_splits_layers, specs)):
-                return "its layers are split over devices"
-            if use.batch.updates and (reason := _against_update(use)):
+            if UPDATE_NORM in use.job.results:
+                return "per_leaf=True reads it whole before it is updated"
+            if use.batch.updates and not use.job.works_in_place:
+                return "its update passes through another transformation before it is applied"
+            if self._is_stacked(source) and (reason := _against_parts(use)):
                 return reason
-        return self._against_order(source.maker, self._prerequisites(uses))
+            if use.job.prelude and not self._is_stacked(source) and use.job.runs_on.mesh.size > 1:
+                return "Muon shares its matrices out among the devices"
+        return self._against_order(source) if source.maker else _OUTSIDE_LAYERS
 
-    def _against_order(self, scan: Operation, prerequisites: Sequence[Operation]) -> str | None:
-        if any(
-            operation in self.batches and self.batches[operation].updates
-            for operation in prerequisites
-        ):
+    def _against_order(self, source: Node) -> str | None:
+        before = self.prerequisites(self._uses[source])
+        if any(x in self.batches and self.batches[x].updates for x in before):
             return "its update depends on another one"
-        if scan.equation.has_effects and any(x.equation.name == "scan" for x in prerequisites):
-            return "a second backward pass would repeat the side effects of the loss"
-        if any(operation.equation.has_effects for operation in prerequisites):
-            earlier = set(self.operations[: self.operations.index(scan)])
-            if any(x.equation.has_effects and x not in earlier for x in prerequisites):
-                return "its update depends on a side effect that comes after the scan"
+        assert source.maker is not None
+        effects = [x for x in before if x.equation.has_effects]
+        if not self._is_stacked(source):
+            repeats = source.maker in before and not self._graph.backward.isdisjoint(effects)
+            return _REPEATS_EFFECTS if repeats else None
+        if source.maker.equation.has_effects and any(x in self._scans for x in before):
+            return _REPEATS_EFFECTS
+        if not set(effects) <= set(self.operations[: self.operations.index(source.maker)]):
+            return "its update depends on a side effect that comes after the scan"
         return None
 
+    def _saved_bytes(self, source: Node) -> int:
+        if not self._is_stacked(source):
+            return self._lifetimes.saved_bytes[source]
+        rounds = source.aval.shape[0]
+        return nbytes(source) // rounds * (rounds - 1)
+
+    def _drop_small_savings(self) -> None:
+        least = _SMALLEST_SAVING * sum(nbytes(x) for x in self._reasons if self._reads[x])
+        unstacked = self._early(stacked=False)
+        if sum(map(self._saved_bytes, unstacked)) < least:
+            self._reasons |= dict.fromkeys(unstacked, _OUTSIDE_LAYERS)
+        early = [*self._early(stacked=True), *self._early(stacked=False)]
+        twice = list(filter(self._waits_for_a_norm, early))
+        if sum(map(self._saved_bytes, twice)) < least:
+            self._reasons |= dict.fromkeys(twice, _NOT_WORTH_IT)
+
     def _loop(
-        self, operation: Operation, sources: Sequence[Node], scans: Iterable[Operation]
+        self, operation: Operation, sources: Sequence[Node], scans: Iterable[Operation | None]
     ) -> LoopPlan:
-        scan = self._scan(operation)
+        scan = self._scans[operation]
         assert scan is not None
-        uses = [use for source in sources for use in self._uses[source]]
+        uses = self._uses_of(sources)
         kept = [x for x in operation.outputs[scan.carries :] if self._reads[x] and x not in sources]
-        runs_twice = not set(self._prerequisites(uses)).isdisjoint(scans)
+        runs_twice = not set(self.prerequisites(uses)).isdisjoint(scans)
         return LoopPlan(scan, uses, kept, runs_twice)
 
-    def timing(self, path: str) -> Timing:
-        source = self._trace.gradients[path].path(HANDS_ON)[0]
-        if (reason := self._reasons[source]) or source.maker is None:
-            return Timing(path, is_early=False, saved_bytes=0, reason=str(reason))
-        layers = source.aval.shape[0]
-        saved = source.aval.size // layers * (layers - 1) * source.aval.dtype.itemsize
-        how = "it is updated inside the backward scan"
-        if self.loops[source.maker].runs_twice:
-            how += ", after a first pass for the norm"
-        return Timing(path, is_early=True, saved_bytes=saved, reason=how)
+    @property
+    def backward_passes(self) -> int:
+        return 2 if self.groups or any(loop.runs_twice for loop in self.loops.values()) else 1
 
-    def main_reason(self) -> str:
-        """The reason of the largest leaf, among those that a scan does compute if there are any."""
-        gradients = self._trace.gradients
-        scanned = [path for path in gradients if self.timing(path).reason != _NO_SCAN]
-        if not scanned:
-            return "no gradient comes straight from a scan over stacked layers"
-        path = max(scanned, key=lambda path: gradients[path].aval.size)
-        return f"for {path}, {self.timing(path).reason}"
+    def timings(self) -> list[Timing]:
+        return [self._timing(path, source_of(x)) for path, x in self._graph.gradients.items()]
+
+    def _timing(self, path: str, source: Node) -> Timing:
+        if reason := self._reasons[source]:
+            return Timing(path, is_early=False, saved_bytes=0, reason=reason)
+        how, runs_twice = "it is updated as soon as its gradient is complete", bool(self.groups)
+        if source.maker and self._is_stacked(source):
+            how = "it is updated inside the backward scan"
+            runs_twice = self.loops[source.maker].runs_twice
+        how += ", after a first pass for the norm" if runs_twice else ""
+        return Timing(path, is_early=True, saved_bytes=self._saved_bytes(source), reason=how)
+
+    def why_none_is_early(self) -> str | None:
+        """The reason of the largest leaf, among those that lie in layers if there are any."""
+        if None in self._reasons.values():
+            return None
+        timings = [x for x in self.timings() if x.reason != _OUTSIDE_LAYERS]
+        if not timings:
+            return "no gradient comes straight from a scan, and nearly all appear at the same time"
+        largest = max(timings, key=lambda x: self._graph.gradients[x.path].aval.size)
+        return f"for {largest.path}, {largest.reason}"

@@ -1,48 +1,69 @@
 """The backward pass and the ordinary step as one graph, with its scans and its jobs in sight."""
 
+import functools
 from collections.abc import Callable, Sequence
 
+import jax
+import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
+
 from optax_ext._src.inputs.trees import PyTree, Tree
-from pallas_kernels.places import fenced, is_on_host
+from optax_ext._src.steps.value_and_step.view import THROUGH_VIEWS, into_scan
+from pallas_kernels.places import fenced, in_device_memory
 from pallas_kernels.tracing import primitive
-from pallas_kernels.tracing.graph import HANDS_ON, Graph, Node
+from pallas_kernels.tracing.graph import Graph, Node, Operation
 from pallas_kernels.tracing.jaxprs import Equation
 
-
-def fetch_of(node: Node) -> list[Node]:
-    """The nodes that lead here from an array in host memory, if it is that array's copy."""
-    path = node.path(HANDS_ON | {"device_put"})
-    on_host = [i for i, x in enumerate(path) if is_on_host(x.aval)]
-    return path[on_host[-1] :] if on_host else []
-
-
-def _is_worth_opening(call: Equation) -> bool:
-    names = {x.name for x in call.walk() if x.callee is None}
-    is_wanted = bool(names & {"scan", primitive.NAME}) or names <= HANDS_ON | {"device_put"}
-    return is_wanted and call.name != "custom_jvp_call"
+_LARGEST_CLOSED_CALL = 0.1
+"""As a share of all gradients' elements. Within a closed call, they seem to appear at once."""
 
 
 class TrainingGraph(Graph):
-    """`backward` returns the value and the gradients, which `update` takes."""
+    """`loss` takes the parameters, and `update` their gradients.
+
+    The backward pass starts from `seed`, which is 1. A second one can start from another 1.
+    """
 
     def __init__(
-        self, backward: Callable[[], PyTree], update: Callable[[PyTree], tuple[PyTree, ...]]
+        self,
+        loss: Callable[[PyTree], PyTree],
+        params: PyTree,
+        update: Callable[[PyTree], tuple[PyTree, ...]],
+        *,
+        has_aux: bool,
     ) -> None:
+        def seeded(params: PyTree, seed: jax.Array) -> PyTree:
+            results = loss(params)
+            value, _ = results if has_aux else (results, None)
+            return value * seed.astype(jnp.result_type(value)), results
+
         def train_step() -> PyTree:
-            value, grads = backward()
+            seed = checkpoint_name(jnp.ones((), jnp.float32), "seed")
+            grads, value = jax.grad(seeded, has_aux=True)(in_device_memory(params), seed)
             tree = Tree.of(grads)
             by_path = {k: x for k, x in zip(tree.paths, tree.leaves, strict=True) if x is not None}
-            self.paths = list(by_path)
-            return (value, *update(grads)), by_path
+            self._paths = list(by_path)
+            self._elements = sum(x.size for x in by_path.values())
+            return (value, *update(grads)), list(by_path.values()), seed
 
-        super().__init__(train_step, opens=_is_worth_opening)
+        super().__init__(train_step, opens=self._is_worth_opening)
         self.results: PyTree = self.outputs[0]
-        self.gradients: dict[str, Node] = self.outputs[1]
+        self.gradients: dict[str, Node] = dict(zip(self._paths, self.outputs[1], strict=True))
+        self.seed: Node = self.outputs[2]
+
+    def _is_worth_opening(self, call: Equation) -> bool:
+        if call.name == "custom_jvp_call":
+            return False
+        names = {x.name for x in call.walk() if x.callee is None}
+        if names & {"scan", primitive.NAME} or names <= THROUGH_VIEWS | {"device_put"}:
+            return True
+        sizes = [x.size for x in call.avals]
+        return sum(sizes) - max(sizes, default=0) > _LARGEST_CLOSED_CALL * self._elements
 
     def open(self, call: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
         """Like `jax.checkpoint` itself, keeps XLA from reusing what is to be computed again."""
         if call.params.get("prevent_cse") and call.params.get("differentiated"):
-            computed = list(dict.fromkeys(x for x in inputs if x.maker and not fetch_of(x)))
+            computed = list(dict.fromkeys(x for x in inputs if x.maker and not into_scan(x)))
             barrier = Equation(
                 name="optimization_barrier",
                 params={},
@@ -52,3 +73,12 @@ class TrainingGraph(Graph):
             behind = dict(zip(computed, self.append(barrier, computed), strict=True))
             inputs = [behind.get(x, x) for x in inputs]
         return super().open(call, inputs)
+
+    @functools.cached_property
+    def backward(self) -> set[Operation]:
+        """The operations that lead from the seed to the gradients."""
+        found: set[Operation] = set()
+        for operation in self.operations_for(self.gradients.values()):
+            if any(x is self.seed or x.maker in found for x in operation.inputs):
+                found.add(operation)
+        return found

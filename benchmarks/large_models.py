@@ -8,7 +8,6 @@ import functools
 import json
 from typing import Any
 
-import jax
 import optax
 from jax.sharding import AxisType
 
@@ -17,6 +16,7 @@ from benchmarks.compiled import (
     bytes_moved_by_layer,
     early_step,
     kernels,
+    parameters,
     peak_bytes,
     split_shardings,
     step_on_mesh,
@@ -52,8 +52,7 @@ CASES = {
 
 
 def muon_for(model: Model, master_weights: str | None = "int8") -> optax.GradientTransformation:
-    matrix = optax.contrib.MuonDimensionNumbers(2, 1)
-    matrices = functools.partial(jax.tree.map, lambda x: matrix if x.ndim == 3 else False)
+    matrices = optax_ext.matrices_of(model.loss, parameters(model, "bfloat16", "h100"), model.batch)
     options = {"clip_norm": 1.0, "state_dtype": "int8", "master_weights": master_weights}
     return optax_ext.muon(1e-3, matrices=matrices, **options)
 

@@ -38,8 +38,13 @@ def _int8_at_the_ends(params: Any) -> Any:
     return {name: "int4" if name == "blocks" else "int8" for name in params}
 
 
+def _hidden_matrices(params: Any) -> Any:
+    batch = np.zeros((1, train_lm.CONTEXT + 1), np.int32)
+    return optax_ext.matrices_of(train_lm.build()[1], params, batch)
+
+
 def _muon(dtype: str, **storage: str) -> Mode:
-    factory = functools.partial(optax_ext.muon, matrices=train_lm.is_matrix, **storage)
+    factory = functools.partial(optax_ext.muon, matrices=_hidden_matrices, **storage)
     return Mode(dtype, factory, _MUON)
 
 

@@ -49,7 +49,9 @@ def section(name: str, member: Any, level: str = "##") -> str:
     methods = [
         section(f"{member.__name__}.{own}", method, "###")
         for own, method in vars(member).items()
-        if is_flax_class and own.startswith(("update", "apply_gradients"))
+        if is_flax_class
+        and inspect.isfunction(method)
+        and own.startswith(("update", "apply", "value"))
     ]
     return "\n\n".join([f"{level} `{name}`", *call, markdown(inspect.getdoc(member)), *methods])
 

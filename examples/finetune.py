@@ -1,7 +1,7 @@
 """Fine-tunes every weight of a pretrained Llama-family model on a text file."""
 
 import argparse
-import functools
+import dataclasses
 import json
 import resource
 import statistics
@@ -61,11 +61,12 @@ def count_targets(batch: np.ndarray) -> int:
 def layerwise_decay(model: Llama, decay: float) -> Params:
     """Factors on the rate: 1 for the last layer, and `decay` times less for each one below."""
     by_layer = decay ** np.arange(model.layers, dtype=np.float32)[::-1]
-    layers = {
-        name: by_layer.reshape(-1, *[1] * (len(shape) - 1))
-        for name, shape in model.shapes["layers"].items()
-    }
-    return dict.fromkeys(model.shapes, 1.0) | {"embedding": decay**model.layers, "layers": layers}
+    shapes = model.shapes
+    if model.is_looped:
+        layers: Any = [dict.fromkeys(shapes["layers"][0], float(x)) for x in by_layer]
+    else:
+        layers = {k: by_layer.reshape(-1, *[1] * (len(x) - 1)) for k, x in shapes["layers"].items()}
+    return dict.fromkeys(shapes, 1.0) | {"embedding": decay**model.layers, "layers": layers}
 
 
 def optimizer(args: argparse.Namespace, model: Llama) -> optax.GradientTransformation:
@@ -83,10 +84,9 @@ def optimizer(args: argparse.Namespace, model: Llama) -> optax.GradientTransform
             lr_scale=scales,
             **STORAGE[args.storage],
         )
-        # The checkpoint keeps PyTorch's layout, in which the outputs come before the inputs.
-        matrix = optax.contrib.MuonDimensionNumbers(reduction_axis=2, output_axis=1)
-        matrices = functools.partial(jax.tree.map, lambda x: matrix if x.ndim == 3 else False)
-        return optax_ext.muon(rate, matrices=matrices, others=others, lr_scale=scales, **options)
+        tokens = np.zeros((args.batch, args.length + 1), np.int32)
+        marks = optax_ext.matrices_of(model.loss, model.abstract_params, tokens)
+        return optax_ext.muon(rate, matrices=marks, others=others, lr_scale=scales, **options)
     by_layer = optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales))
     if args.optimizer == "lion":
         return optax_ext.fuse(optax.chain(optax.lion(rate), by_layer), **options)
@@ -109,7 +109,7 @@ def start(
     folder: Path, model: Llama, tx: optax.GradientTransformation, dtype: str, *, offload: str | None
 ) -> tuple[Params, Any]:
     """The pretrained weights and a fresh state, which keeps the digits that `dtype` lacks."""
-    device = jax.sharding.make_single_device_sharding(jax.local_devices()[0])
+    device = jax.NamedSharding(jax.sharding.Mesh(jax.local_devices()[0], ()), jax.P())
     home = device.with_memory_kind("pinned_host") if offload else device
     weights = pretrained.read_weights(folder, model)
     params = jax.tree.map(lambda x: jax.device_put(x.astype(dtype), home), weights)
@@ -139,7 +139,7 @@ def placed_type(x: jax.Array) -> jax.ShapeDtypeStruct:
 
 def resume(args: argparse.Namespace, like: Any) -> tuple[Any, int]:
     with safetensors.safe_open(args.checkpoint, "numpy") as file:
-        saved = file.metadata() or {}
+        saved = {"loop": str(False)} | (file.metadata() or {})
         for name, value in fixed_options(args).items():
             if saved.get(name) != value:
                 option = name.replace("_", "-")
@@ -183,6 +183,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rate", type=float, help="the peak learning rate; without one, the optimizer's own")
     add("--layer-decay", type=float, default=0.98, help="each layer's rate, to the next one's")
     add("--clip-norm", type=float, help="without --accumulate, it takes a second backward pass")
+    add("--loop", action="store_true", help="keep the layers in a list, and loop in Python")
     add("--ordinary", action="store_true", help="store all gradients, and then update")
     add(
         "--offload", choices=("state", "all"), help="keep this in host memory; all adds the weights"
@@ -234,6 +235,7 @@ def main() -> None:
     try:
         folder = pretrained.folder_of(args.model)
         model = pretrained.read_model(folder, length=args.length, compute_dtype=compute_dtype)
+        model = dataclasses.replace(model, is_looped=args.loop)
         train, held_out = read_rows(args, folder)
         tx = optimizer(args, model)
         if args.accumulate > 1:

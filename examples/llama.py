@@ -51,6 +51,13 @@ class Llama:
         }
         return shapes if self.ties_embedding else shapes | {"head": shapes["embedding"]}
 
+    @property
+    def abstract_params(self) -> Params:
+        def abstract(shape: tuple[int, ...]) -> jax.ShapeDtypeStruct:
+            return jax.ShapeDtypeStruct(shape, self.compute_dtype)
+
+        return jax.tree.map(abstract, self.shapes, is_leaf=lambda x: isinstance(x, tuple))
+
     def _normalised(self, x: jax.Array, gain: jax.Array) -> jax.Array:
         wide = x.astype(jnp.float32)
         size = jnp.mean(wide**2, axis=-1, keepdims=True)

@@ -121,10 +121,16 @@ def read_weights(folder: Path, model: Llama) -> Params:
         return array
 
     shapes = model.shapes
-    layers = {
-        name: np.stack([read(_key(name, layer), shape[1:]) for layer in range(model.layers)])
-        for name, shape in shapes.pop("layers").items()
-    }
+    if model.is_looped:
+        layers: Any = [
+            {name: read(_key(name, layer), shape) for name, shape in own.items()}
+            for layer, own in enumerate(shapes.pop("layers"))
+        ]
+    else:
+        layers = {
+            name: np.stack([read(_key(name, layer), shape[1:]) for layer in range(model.layers)])
+            for name, shape in shapes.pop("layers").items()
+        }
     return {name: read(_key(name), shape) for name, shape in shapes.items()} | {"layers": layers}
 
 
@@ -138,7 +144,9 @@ def export(source: Path, target: Path, weights: Params) -> None:
     """Writes float32 weights, beside the source's config and tokenizer, in place of older ones."""
     weights = jax.tree.map(lambda x: np.asarray(x, jnp.float32), weights)
     tensors = {_key(name): x for name, x in weights.items() if name != "layers"}
-    for name, stack in weights["layers"].items():
+    layers = weights["layers"]
+    stacks = layers if isinstance(layers, dict) else jax.tree.map(lambda *x: x, *layers)
+    for name, stack in stacks.items():
         tensors |= {_key(name, layer): x for layer, x in enumerate(stack)}
     target.mkdir(parents=True, exist_ok=True)
     save_arrays(tensors, target / "model.safetensors", {"format": "pt"})

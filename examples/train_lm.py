@@ -82,17 +82,17 @@ def schedule(steps: int, peak: float = 3e-3) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(peak / 10, peak, steps // 10, steps)
 
 
-def is_matrix(params: Any) -> Any:
-    """Muon is for the matrices within the blocks. AdamW takes the embeddings and the head."""
-    return jax.tree.map_with_path(lambda path, x: path[0].key == "blocks" and x.ndim == 2, params)
-
-
-def optimizer(name: str, steps: int) -> optax.GradientTransformation:
+def optimizer(name: str, steps: int, loss: Loss, params: Any) -> optax.GradientTransformation:
     rate = schedule(steps, PEAK_RATES[name])
     if name == "adamw":
         return optax_ext.adamw(rate, amsgrad=True, clip_norm=1.0)
     if name == "muon":
-        return optax_ext.muon(rate, matrices=is_matrix, state_dtype="int8", clip_norm=1.0)
+        # Muon takes the matrices within the blocks, and AdamW the embeddings, norms and head.
+        marks = optax_ext.matrices_of(loss, params, np.zeros((1, CONTEXT + 1), np.int32))
+        others = optax_ext.adamw(schedule(steps, PEAK_RATES["adamw"]), state_dtype="int8")
+        return optax_ext.muon(
+            rate, matrices=marks, others=others, state_dtype="int8", clip_norm=1.0
+        )
     # An injected rate is one that the metrics can report.
     lion = optax.inject_hyperparams(lambda learning_rate: optax.lion(learning_rate))
     return optax_ext.fuse(lion(rate), clip_norm=1.0)
@@ -143,7 +143,7 @@ def main() -> None:
     parser, args, text = parse_arguments()
     (train, held_out), (params, loss) = split(text), build()
     params = optax.tree.cast(params, None if args.optimizer == "adamw" else jnp.bfloat16)
-    tx = optimizer(args.optimizer, args.steps)
+    tx = optimizer(args.optimizer, args.steps, loss, params)
     tx = optax_ext.accumulate(tx, args.accumulate) if args.accumulate > 1 else tx
     report = optax_ext.explain(tx, params)
     print(report, flush=True)

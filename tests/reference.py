@@ -46,7 +46,7 @@ def adadelta(p, gradients, lr=1.0, rho=0.9, eps=1e-6, *, l2=0.0, maximize=False)
     return p
 
 
-def muon(lr, momentum=0.95):
+def muon(lr, momentum=0.95, sections=1):
     """For matrices in the last two axes, as an Optax transformation."""
 
     def orthogonalised(x):
@@ -56,5 +56,8 @@ def muon(lr, momentum=0.95):
             x = 3.4445 * x + (-4.775 * gram + 2.0315 * gram @ gram) @ x
         return -lr * max(1, x.shape[-1] / x.shape[-2]) ** 0.5 * x
 
-    orthogonalise = optax.stateless_with_tree_map(lambda x, _: orthogonalised(x))
+    def by_section(x, _):
+        return jnp.concatenate(list(map(orthogonalised, jnp.split(x, sections, -1))), -1)
+
+    orthogonalise = optax.stateless_with_tree_map(by_section)
     return optax.chain(optax.trace(momentum, nesterov=True), orthogonalise)

@@ -81,8 +81,14 @@ class Nnx(Dicts):
     def advance(self, run, loss, route):
         objects = nnx.merge(self.graph, run)
         model, optimizer = objects["params"], objects["state"]
-        grads = nnx.grad(lambda model: loss(self.arrays(nnx.state(model))))(model)
-        if route == "update":
+
+        def loss_of(model):
+            return loss(self.arrays(nnx.state(model)))
+
+        grads = nnx.grad(loss_of)(model)
+        if route == "value_and_step":
+            optimizer.value_and_update(model, loss_of)
+        elif route == "update":
             nnx.Optimizer.update(optimizer, model, grads)
         elif route == "step_with_metrics":
             optimizer.update_with_metrics(model, grads)

@@ -66,9 +66,17 @@ def _muon_with_sgd(learning_rate, **options):
     return _our_muon(learning_rate, others=optax.sgd(learning_rate), **options)
 
 
-def _plain_muon(others):
+def _muon_in_sections(learning_rate, **options):
+    marks = functools.partial(jax.tree.map, lambda x: x.ndim > 1 and optax_ext.Matrix(sections=2))
+    return optax_ext.muon(learning_rate, matrices=marks, **options)
+
+
+def _plain_muon(others, sections=1):
     def build(learning_rate):
-        parts = {True: reference.muon(learning_rate), False: others(learning_rate)}
+        parts = {
+            True: reference.muon(learning_rate, sections=sections),
+            False: others(learning_rate),
+        }
         return optax.partition(parts, has_matrices)
 
     return build
@@ -94,6 +102,7 @@ OPTIMIZERS = {
     "fused lamb": _fused(lambda rate: optax.lamb(10 * rate, eps=EPS)),
     "muon": (_our_muon, _plain_muon(optax.adam)),
     "muon with sgd": (_muon_with_sgd, _plain_muon(optax.sgd)),
+    "muon in sections": (_muon_in_sections, _plain_muon(optax.adam, sections=2)),
 }
 TAKE_4_BITS = {"adam", "adamw", "direction"}
 
@@ -196,6 +205,8 @@ def _can_wrap(name, recipe):
     if name == "fuse":  # Only one layer may keep masters.
         has_fuse = "fuse" in inner or recipe.optimizer.startswith("fused")
         return not has_fuse and "master_weights" not in storage.options
+    if name == "apply_if_finite" and recipe.optimizer == "direction" and recipe.is_injected:
+        return storage.dtype == "float32"  # Optax's float32 rate widens only one of its branches.
     if name in WINDOWS and inner & WINDOWS:  # Four calls would then make only one step.
         return False
     return name != "loss scale" or name not in inner

@@ -21,6 +21,13 @@ from tests.helpers import random_tree, wide
 SHAPES = {"bias": (64,), "kernel": (48, 128), "stack": (3, 32, 64)}
 ROUTES = ("update", "step", "step_with_metrics", "value_and_step")
 MESHES = {"automatic": jax.sharding.AxisType.Auto, "explicit": jax.sharding.AxisType.Explicit}
+# What the loss does to the stack before it scans over it. None stands for no scan.
+LAYOUTS = {
+    "scanned": lambda stack: stack,
+    "regrouped": lambda stack: stack.reshape(3, 1, *stack.shape[1:]),
+    "transposed": lambda stack: stack.swapaxes(1, 2),
+    "unscanned": None,
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +38,7 @@ class Setting:
     route: str = "update"
     checkpoint: str | None = None
     has_nan: bool = False
+    layout: str = "scanned"
 
 
 def settings_for(recipe):
@@ -41,20 +49,23 @@ def settings_for(recipe):
         holder=st.sampled_from(list(HOLDERS)),
         mesh=st.sampled_from([None, *MESHES]),
         is_on_host=st.sampled_from([False, False, can_use_host]),
-        route=st.sampled_from(ROUTES),
+        route=st.sampled_from([*ROUTES, "value_and_step"]),  # It has the most ways to go wrong.
         checkpoint=st.sampled_from([None, "msgpack", "pickle", "orbax"]),
         has_nan=st.sampled_from([False, recipe.skips_a_nan]),
+        layout=st.sampled_from(list(LAYOUTS)),
     )
 
 
-def loss(arrays, slopes, scale):
+def loss(arrays, slopes, scale, layout):
     """Its gradient is elementwise, so that no mesh can change its rounding."""
 
     def term(weight, slope):
         weight = weight.astype(jnp.float32)
         return jnp.sum(weight * (slope + weight / 4))
 
-    layers = arrays["stack"], slopes["stack"]
+    if (view := LAYOUTS[layout]) is None:
+        return scale * sum(term(arrays[name], slopes[name]) for name in SHAPES)
+    layers = view(arrays["stack"]), view(slopes["stack"])
     total, _ = jax.lax.scan(lambda total, layer: (total + term(*layer), None), 0.0, layers)
     return scale * (total + sum(term(arrays[name], slopes[name]) for name in ("bias", "kernel")))
 
@@ -112,7 +123,7 @@ def trained(make_tx, recipe, setting, *, dtype):
     scale = LOSS_SCALE if "loss scale" in recipe.wrappers else 1
 
     def advance(run, batch):
-        return holder.advance(run, lambda arrays: loss(arrays, batch, scale), setting.route)
+        return holder.advance(run, lambda x: loss(x, batch, scale, setting.layout), setting.route)
 
     with context:
         run = holder.start(arrays)

@@ -67,6 +67,15 @@ def test_the_other_optimizers_learn_too(optimizer, run):
     assert after < 0.8 * before
 
 
+def test_as_a_loop_it_trains_and_exports_the_same_model(run, tmp_path):
+    options = "--optimizer", "muon", "--storage", "float32", "--accumulate", 1, "--clip-norm", 1
+    scanned = run(*options, "--export", tmp_path / "scanned")
+    looped = run(*options, "--loop", "--export", tmp_path / "looped")
+    assert re.search(r"updates \d\d leaves early.*with two backward passes", looped)
+    assert_close(losses(looped), losses(scanned), rtol=1e-3)
+    assert_close(read(tmp_path / "looped")[1], read(tmp_path / "scanned")[1], atol=2e-3)
+
+
 def test_3_bytes_learn_and_a_run_resumes_with_more_in_host_memory(run, tmp_path):
     options = "--storage", "3-bytes", "--accumulate", 1, "--checkpoint", tmp_path / "run"
     before, _ = losses(run(*options, "--offload", "state", "--stop-at", 3))

@@ -16,6 +16,7 @@ import pytest
 
 import optax_ext
 from tests.helpers import assert_identical
+from tests.optimizers.marks import assert_same_muon_step, by_name
 from tests.trainers.modes import BASELINE, MODES, OTHERS
 
 hax = pytest.importorskip("haliax")
@@ -53,15 +54,17 @@ def start(dtype, tx):
     return hax.named_jit(init, axis_resources=MAPPING)()
 
 
+def loss_of(model, tokens):
+    example = hax.vmap(LmExample.causal, "batch")(hax.named(tokens, ("batch", "position")))
+    with hax.axis_mapping({"batch": "data"}):
+        return optax.tree.cast(model, "float32").compute_next_token_loss(example).scalar()
+
+
 @hax.named_jit(axis_resources=MAPPING, out_axis_resources=MAPPING, donate_args=(True, False))
 def train_step(state, tokens):
-    def loss_of(model):
-        example = hax.vmap(LmExample.causal, "batch")(hax.named(tokens, ("batch", "position")))
-        with hax.axis_mapping({"batch": "data"}):
-            return optax.tree.cast(model, "float32").compute_next_token_loss(example).scalar()
-
-    loss, grads = equinox.filter_value_and_grad(loss_of)(state.model)
-    return state.take_step(grads, obj_fun=loss_of, loss=loss, key=state.training_key)[0], loss
+    own_loss = functools.partial(loss_of, tokens=tokens)
+    loss, grads = equinox.filter_value_and_grad(own_loss)(state.model)
+    return state.take_step(grads, obj_fun=own_loss, loss=loss, key=state.training_key)[0], loss
 
 
 def train(state, batches=BATCHES):
@@ -109,6 +112,16 @@ def test_the_step_holds_the_kernel(devices, wrap, expected):
     with hax.partitioning.set_mesh(jax.sharding.Mesh(jax.devices()[:devices], "data")):
         text = train_step.lower(start(dtype, wrap(tx)), BATCHES[0].astype("int32")).as_text()
     assert bool(re.search("@pallas_kernels.*output_operand_aliases.*-> .*xbf16>", text)) == expected
+
+
+def test_muon_finds_the_marks_that_are_written_by_hand():
+    model = start("float32", BASELINE).model
+    tokens = BATCHES[0].astype("int32")
+    out = optax_ext.Matrix(inputs=(2, 3), outputs=1)
+    marks = {"q_proj": (1, 2, 3), "k_proj": (1, 2), "v_proj": (1, 2), "mlp": 1}
+    marks = {f"{k} weight": optax_ext.Matrix(inputs=-1, outputs=x) for k, x in marks.items()}
+    by_hand = by_name(model, marks | {"o_proj weight": out})
+    assert_same_muon_step(lambda model: loss_of(model, tokens), model, by_hand)
 
 
 def test_the_config_in_the_manual_builds_an_optimizer_that_learns():

@@ -13,6 +13,7 @@ from flax import nnx
 
 import optax_ext
 from tests.helpers import assert_identical
+from tests.optimizers.marks import assert_same_muon_step, by_name
 from tests.project.tiny_model import write_model
 from tests.trainers.modes import BASELINE, MODES, OTHERS
 
@@ -112,6 +113,23 @@ def test_the_trainers_own_step_holds_the_kernel(devices, told, accumulation, exp
         text = step.func.lower(*step.args, BATCHES[0].astype("int32"), True).as_text()
     in_place = re.search("@pallas_kernels.*output_operand_aliases.*-> .*xbf16>", text)
     assert bool(in_place) == expected
+
+
+def test_muon_finds_the_marks_that_are_written_by_hand():
+    marks = {
+        "o_proj": optax_ext.Matrix(inputs=(0, 1), outputs=2),
+        "attn _proj": optax_ext.Matrix(inputs=0, outputs=(1, 2)),
+        "mlp kernel": True,
+    }
+    with mesh_of(1) as mesh:
+        graph, params = nnx.split(build("float32", mesh, lora=False))
+        inputs = example.model_inputs(BATCHES[0].astype("int32"))
+
+        def loss(params):
+            result = peft_trainer._default_loss_fn(nnx.merge(graph, params), **inputs)
+            return result.primary_loss.unreduced_sum
+
+        assert_same_muon_step(loss, params, by_name(params, marks))
 
 
 def test_the_example_learns(tmp_path, monkeypatch, capsys):

@@ -12,6 +12,7 @@ from jax.sharding import AbstractMesh, Sharding
 from optax_ext._src.chains.call import accepted, applied
 from optax_ext._src.engine import streaming
 from optax_ext._src.engine.job import Job
+from optax_ext._src.engine.prelude import MIXED
 from optax_ext._src.engine.work import Updating
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.trees import PyTree, Tree, is_array, is_inexact, is_trainable
@@ -49,6 +50,9 @@ def _choice(
 ) -> Choice:
     """`tried` has the kinds of task that were lowered already."""
     placement, request = job.runs_on, staged.request
+    if job.prelude:  # Its result reaches the backend as one more array.
+        mixed = jax.ShapeDtypeStruct(job.plan.shape, "bfloat16")
+        job = dataclasses.replace(job, arrays=job.arrays | {MIXED: mixed})
     shard = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(_shard_shape(placement, x.shape), x.dtype), job
     )

@@ -95,7 +95,7 @@ def _normalised(stack: jax.Array, split: _Split, sections: Sections | None) -> j
         if sections is None:
             return across_devices(reduce(values, (1, 2), keepdims=True), names)
         own = jnp.asarray(sections.by_shard)[lax.axis_index(split.columns) if split.columns else 0]
-        is_within = own == jnp.arange(len(sections.sizes))[:, None]
+        is_within = own[None] == jnp.arange(len(sections.sizes))[:, None]
         columns = reduce(values, 1, keepdims=True)
         totals = across_devices(reduce(jnp.where(is_within[None], columns, 0), 2), names)
         return totals[:, None, own]

@@ -31,7 +31,7 @@ def _read(loss_fn: Callable[..., PyTree], tree: Tree, args: tuple[object, ...]) 
         traced = dict(zip(arrays, in_device_memory(values), strict=True))
         own = [traced.get(position, x) for position, x in enumerate(leaves)]
         count = len(tree.leaves)
-        loss_fn(tree.build(own[:count]), *structure.unflatten(own[count:]))
+        loss_fn(tree.build(own[:count]), *jax.tree.unflatten(structure, own[count:]))
         return []
 
     function = jax.make_jaxpr(loss)(*arrays.values())

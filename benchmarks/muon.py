@@ -81,7 +81,8 @@ def operations(tx: optax.GradientTransformation, shapes: trees.Shapes) -> int:
                 total += (equation.params["length"] - 1) * count(inside)
             elif equation.name == primitive.NAME:
                 operands = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in equation.input_avals]
-                total += count(Graph(equation.params["form"].portable, *operands).equations())
+                work = Graph(equation.params["form"].portable, *operands, prunes=True)
+                total += count(work.equations())
         return total
 
     return count(graph.equations())

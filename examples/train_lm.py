@@ -164,9 +164,8 @@ def main() -> None:
             rng = np.random.default_rng(step)
             for batch in train[rng.integers(len(train), size=(args.accumulate, BATCH))]:
                 params, state, metrics = train_step(params, state, batch)
-            log = "loss {loss:.3f}, rate {learning_rate:.1e}, norm {grad_norm:.2f}".format(
-                **metrics
-            )
+            rate, *_ = jax.tree.leaves(metrics["learning_rate"])  # Muon's comes before AdamW's.
+            log = f"loss {metrics['loss']:.3f}, rate {rate:.1e}, norm {metrics['grad_norm']:.2f}"
             progress.set_postfix_str(log, refresh=False)
             if (step + 1) % STEPS_IN_A_SAVE == 0 or step + 1 == args.steps:
                 progress.write(f"step {step + 1}: {log}")

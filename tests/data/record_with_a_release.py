@@ -12,9 +12,10 @@ from pathlib import Path
 
 import jax
 from flax import serialization
-from tests.stored_states import OPTIMIZERS, tree
 
 if __name__ == "__main__":
+    from tests.stored_states import OPTIMIZERS, tree  # This is where those releases have it.
+
     folder, commit, *names = sys.argv[1:]
     for name in names:
         if name == "nnx":

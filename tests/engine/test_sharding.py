@@ -160,7 +160,7 @@ def test_shards_that_cut_through_blocks_give_the_same_codes(kind):
     )
     step = jax.jit(functools.partial(optax_ext.step, tx, **extra))
     assert_same_up_to_ties(step(params, tx.init(params), params), train(tx, whole, [whole]))
-    assert kind == "automatic" or "cut through blocks" in str(
+    assert kind == "automatic" or "a multiple of 32 wide" in str(
         optax_ext.explain(tx, params, **extra)
     )
 

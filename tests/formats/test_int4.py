@@ -90,7 +90,8 @@ def test_it_travels_as_far_as_float32():
 
 def test_converting_rounds_each_moment_to_its_nearest_code():
     plain, tx = optax_ext.adam(0.01), optax_ext.adam(0.01, state_dtype="int4")
-    params, state = train(plain, PARAMS, GRADS)
+    loud = [x | {"stack": x["stack"].at[0, :, 0].multiply(1e3)} for x in GRADS]
+    params, state = train(plain, PARAMS, loud)
     coded = interop.convert(state, plain, tx, params)
     back = interop.convert(coded, tx, plain, params)
     ratio = back.nu["stack"] / state.nu["stack"]

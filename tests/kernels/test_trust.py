@@ -100,7 +100,7 @@ def test_auto_gives_the_right_weights_and_one_warning(fault, explains_first, mon
                 assert_close(train(factory(), PARAMS, [PARAMS])[0], 0.9 * PARAMS)
             (leaf,) = optax_ext.explain(factory(), PARAMS).leaves
             assert leaf.backend == "xla"
-            assert leaf.reason.partition("; fused")[0] in str(caught[0].message)
+            assert leaf.reason.partition("; its whole update")[0] in str(caught[0].message)
     assert len(caught) == 1
 
 

@@ -281,7 +281,7 @@ def test_a_leaf_without_a_gradient_stays_and_map_params_finds_the_moments():
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"matrices": None}, r"needs matrices=.*For example"),
+        ({"matrices": None}, r"needs matrices=.*matrices_of.*others="),
         ({"matrices": True}, r"marks \['bias'\].*two axes"),
         ({"matrices": {"w": (0, 2), "bias": False}}, r"matrices.*\['w'\]"),
         ({"matrices": {"w": "numbers", "bias": False}}, r"for \['w'\], whose shape is \(4, 4\)"),

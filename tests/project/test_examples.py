@@ -34,7 +34,7 @@ def run(*arguments):
     ("command", "share", "shown"),
     [
         ("train_lm.py --steps 60", 2 / 3, "Trained on the [A-Z]PU kernel"),
-        ("train_lm.py --steps 30 --optimizer muon", 2 / 3, "bfloat16.*kernel.*fused"),
+        ("train_lm.py --steps 30 --optimizer muon", 2 / 3, "bfloat16.*kernel.*orthogonalises"),
         ("train_lm.py --steps 30 --optimizer lion", 0.8, "bfloat16.*kernel.*fused"),
         ("loss_scaling.py", 0.1, "skipped [1-9]"),
         ("sparse_embedding.py", 0.2, "rows were touched"),
@@ -95,7 +95,8 @@ def test_the_language_model_refuses_a_text_that_is_too_short(tmp_path):
 
 @pytest.mark.parametrize("wrapper", ["fuse", "accumulate"])
 def test_the_fine_tuning_recipes_run_under_each_wrapper(wrapper, monkeypatch):
-    code = "\n".join(CODE.findall((ROOT / "docs/fine-tuning.md").read_text()))
+    page = (ROOT / "docs/fine-tuning.md").read_text()
+    code = "\n".join(CODE.findall(page.partition("## Freeze and unfreeze")[0]))
     if wrapper == "fuse":
         code, count = re.subn(
             r"(?m)^optimizer = .*", "optimizer = optax_ext.fuse(optax.adamw(0.02))", code

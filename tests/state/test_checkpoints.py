@@ -12,6 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import optax_ext
+from optax_ext import interop
 from tests.helpers import assert_identical, assert_same_up_to_ties, wide
 from tests.state import stored_nnx
 from tests.state.stored_states import FOLDER, OPTIMIZERS, begin, resume, tree
@@ -40,13 +41,19 @@ def continued_on_xla(name, data):
     return resume(tx, opened(tx, data)["saved"])
 
 
+# The releases that stored these rounded otherwise. This is how far two steps may then differ, as a
+# share of their length. In 3 bytes, the release itself differs by 0.16 under another seed.
+ROUNDED_OTHERWISE = {"fused_5_bytes": 0.1, "adamw_3_bytes": 0.25}
+
+
+def share_apart(found, expected, *, start):
+    found, expected, start = (wide(x["w"]) for x in (found, expected, start))
+    return np.linalg.norm(found - expected) / np.linalg.norm(expected - start)
+
+
 def assert_continues(name, found, expected, *, start):
-    if name in (
-        "fused_5_bytes",
-        "adamw_3_bytes",
-    ):  # The release that stored them rounded otherwise.
-        found, expected, start = (wide(x["w"]) for x in (found, expected, start))
-        assert np.linalg.norm(found - expected) < 0.1 * np.linalg.norm(expected - start)
+    if name in ROUNDED_OTHERWISE:
+        assert share_apart(found, expected, start=start) < ROUNDED_OTHERWISE[name]
     else:
         assert_same_up_to_ties(found, expected)
 
@@ -62,6 +69,16 @@ def test_a_stored_state_opens_and_continues_on_any_backend(name, backend):
     later = resume(tx, stored["saved"])
     assert_same_up_to_ties(later["state"], continued_on_xla(name, data)["state"])
     assert_continues(name, later["params"], stored["later"], start=stored["saved"]["params"])
+
+
+def test_stored_4_bit_codes_mean_what_they_meant_to_their_release():
+    tx, exact = OPTIMIZERS["adamw_3_bytes"](), optax_ext.adamw(0.01)
+    stored = opened(tx, (FOLDER / "adamw_3_bytes.msgpack").read_bytes())
+    params, state = stored["saved"]["params"], stored["saved"]["state"]
+    later = resume(exact, {"params": params, "state": interop.convert(state, tx, exact, params)})
+    masters = optax_ext.get_masters(exact, later["state"], later["params"])
+    # Two seeds are 0.16 apart, so each is 0.16 / √2 from the run that does not round.
+    assert share_apart(stored["later"], masters, start=params) < 0.12
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.*.pickle")), ids=lambda path: path.stem)

@@ -190,7 +190,7 @@ def test_leaks_no_tracer(route):
 def test_explain_counts_the_sum():
     for inner, size, reason in (
         (optax_ext.adam(0.1), 24, "in place"),
-        (optax.adam(0.1), 8, "only the sum"),
+        (optax.adam(0.1), 8, "the sum of its gradients"),
     ):
         (leaf,) = optax_ext.explain(accumulate(inner, 4), jnp.ones((1, 2))).leaves
         assert (leaf.state_bytes, reason in leaf.reason) == (size, True)

@@ -95,7 +95,7 @@ def matrices_of(
     Examples:
         >>> import jax.numpy as jnp, optax_ext
         >>> def loss(params, tokens):
-        ...     x = params["embedding"][tokens] @ params["hidden"].T + params["bias"]
+        ...     x = params["embedding"][tokens] @ params["hidden"].T + params["bias"][None]
         ...     return (x @ params["embedding"].T).sum()
         >>> params = {"embedding": jnp.ones((9, 4)), "hidden": jnp.eye(4), "bias": jnp.ones(4)}
         >>> optax_ext.matrices_of(loss, params, jnp.arange(3))

@@ -46,10 +46,14 @@ def distances(gradient: Gradient, steps: range, **options: object) -> jax.Array:
 
 
 def distance_ratio(gradient: Gradient, steps: range, state_dtype: str, **options: object) -> float:
-    narrow, wide = (
-        distances(gradient, steps, state_dtype=x, **options) for x in (state_dtype, None)
-    )
-    return float(narrow.mean() / wide.mean())
+    def ratio() -> jax.Array:
+        narrow, wide = (
+            distances(gradient, steps, state_dtype=x, **options) for x in (state_dtype, None)
+        )
+        return narrow.mean() / wide.mean()
+
+    # CI turns XLA's optimisation off, which makes so many steps slow.
+    return float(jax.jit(ratio, compiler_options={"xla_backend_optimization_level": 2})())
 
 
 if __name__ == "__main__":

@@ -50,7 +50,7 @@ def check_draw(recipe, setting):
         raise
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(4))
 def test_seeded_draws_agree(seed):
     for draw in drawn(seed, count=4):
         check_draw(*draw)

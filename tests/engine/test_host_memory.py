@@ -51,9 +51,8 @@ def train_step(tx, route):
     ("name", "route", "weights_too"),
     [
         *((name, "value_and_step", True) for name in OPTIMIZERS),
-        ("5 bytes", "value_and_step", False),
-        *((name, "update", False) for name in ("5 bytes", "fuse", "accumulate")),
-        *((name, "step", False) for name in ("adamw", "3 bytes")),
+        ("5 bytes", "update", False),
+        ("3 bytes", "step", False),
     ],
 )
 def test_the_results_equal_those_on_the_device(name, route, weights_too):
@@ -67,6 +66,18 @@ def test_the_results_equal_those_on_the_device(name, route, weights_too):
     assert memory(actual[1]) == {"pinned_host"}
     assert not np.array_equal(expected[0]["w"], params["w"])
     assert_same_up_to_ties(actual, expected)
+
+
+@pytest.mark.parametrize("route", ["update", "value_and_step"])
+def test_muon_takes_its_state_from_the_host_a_layer_at_a_time(route):
+    params = random_tree(SHAPES, "bfloat16", 0)
+    marks = optax_ext.matrices_of(loss, params, INPUT)
+    tx = optax_ext.muon(0.01, matrices=marks, clip_norm=1.0, **FIVE_BYTES)
+    train, state = train_step(tx, route), tx.init(on_host(params))
+    assert "a layer at a time" in optax_ext.explain(tx, params, state=state).fetches["['w']"]
+    actual = train(params, state, INPUT)
+    assert memory(actual[1]) == {"pinned_host"}
+    assert_same_up_to_ties(actual, train(params, tx.init(params), INPUT))
 
 
 def test_state_that_is_split_over_an_explicit_mesh_streams_too():

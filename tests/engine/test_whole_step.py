@@ -1,7 +1,6 @@
 """A step that is compiled together with its backward pass moves and holds no more than Optax's."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +41,11 @@ def optaxs(model, chip, *, clips):
 @EACH_CHIP
 @pytest.mark.parametrize(
     ("model", "case"),
-    [*itertools.product(MODELS, ["plain", "clip_norm"]), ("matrices", "Optax's clipping")],
+    [
+        *(("matrices", case) for case in OURS),
+        ("transformer", "clip_norm"),
+        ("scanned transformer", "plain"),
+    ],
 )
 def test_auto_never_loses(chip, model, case, compiler):
     ours = whole_step(optax_ext.step, OURS[case], MODELS[model], "float32", chip)

@@ -95,9 +95,10 @@ def launches(compiled: Any) -> list[str]:
 
 
 def kernels(compiled: Any) -> list[str]:
-    """The launches that are ours."""
+    """The launches that are ours. XLA may wrap one in a fusion with the slices that it takes."""
     ours = "mosaic_gpu|tpu_custom_call|pallas_kernels_"
-    return [line for line in launches(compiled) if re.search(ours, line)]
+    lines = compiled.as_text().splitlines()
+    return [line for line in lines if " custom-call(" in line and re.search(ours, line)]
 
 
 def temporary_bytes_per_parameter(compiled: Any, params: Any) -> float:

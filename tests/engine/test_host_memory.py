@@ -1,6 +1,7 @@
 """Arrays in host memory pass through the device a layer at a time, and give the same results."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -78,6 +79,17 @@ def test_muon_takes_its_state_from_the_host_a_layer_at_a_time(route):
     actual = train(params, state, INPUT)
     assert memory(actual[1]) == {"pinned_host"}
     assert_same_up_to_ties(actual, train(params, tx.init(params), INPUT))
+
+
+def test_the_metrics_keep_every_rate():
+    params = random_tree(SHAPES, "float32", 0)
+    marks = optax_ext.matrices_of(loss, params, INPUT)
+    muon = optax_ext.muon(0.5, matrices=marks, others=optax_ext.adam(0.25))
+    tx = optax_ext.dynamic_loss_scale(optax_ext.accumulate(muon, 2))
+    rates = jax.jit(
+        lambda x: optax_ext.step_with_metrics(tx, params, x, params)[2]["learning_rate"]
+    )
+    assert rates(tx.init(on_host(params))) == (0.5, 0.25)
 
 
 def test_state_that_is_split_over_an_explicit_mesh_streams_too():
@@ -224,7 +236,8 @@ def test_no_loop_computes_the_next_layer_from_its_counter():
     tx, params = optax_ext.adam(0.1, backend="xla"), jnp.ones((4, 64, 64))
     step = jax.jit(functools.partial(update_and_apply, tx))
     text = step.lower(params, tx.init(on_host(params)), params).as_text()
-    assert "dense<[1, 2, 3, 3]>" in text and "minimum" not in text
+    assert re.search(r"optimization_barrier .*: tensor<4xi32>, tensor<4xi32>", text)
+    assert not re.search(r"minimum .*: tensor<i32>", text)
 
 
 @pytest.mark.usefixtures("compiler")

@@ -22,6 +22,7 @@ from optax_ext._src.state.masters import read_masters
 from optax_ext._src.state.search import OwnState, find
 from optax_ext.states import LossScaleState
 from pallas_kernels.dispatch import Request
+from pallas_kernels.places import any_on_host, before_fetch
 from pallas_kernels.tracing.tracers import current_trace
 
 Norms = dict[str, jax.Array]
@@ -78,10 +79,20 @@ def measures_of(call: Call, recorded: Recorded, weights: Mapping[int, Leaf]) -> 
     )
 
 
+def _is_same(state: PyTree, other: PyTree) -> bool:
+    """Whether the two differ at most by fetches from host memory."""
+    if jax.tree.structure(state) != jax.tree.structure(other):
+        return False
+    pairs = zip(jax.tree.leaves(state), jax.tree.leaves(other), strict=True)
+    return state is other or (
+        any_on_host((state, other)) and all(before_fetch(x) is before_fetch(y) for x, y in pairs)
+    )
+
+
 def _recorded_rates(state: PyTree, records: Sequence[Record]) -> Sequence[Number]:
     """The rates of the one of our transformations whose state this is."""
     for record in records:
-        if record.state is state and _is_at_hand(record):
+        if _is_at_hand(record) and _is_same(record.state, state):
             return record.rates
     if not isinstance(state, OwnState):
         return ()

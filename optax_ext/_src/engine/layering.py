@@ -4,7 +4,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from optax_ext._src.inputs.trees import PyTree
@@ -49,8 +48,7 @@ def rounds_and_next(rounds: int, *, reverse: bool = False) -> tuple[jax.Array, j
     """What a scan slices to learn each round's number, and that of the one to fetch meanwhile.
 
     A loop must not compute the second from its counter: the XLA of JAX 0.10.2 and 0.11.0 replaces
-    the index `min(i + 1, last)` of a slice by `i`.
+    the index `min(i + 1, last)` of a slice by `i`. The barrier keeps it out of the loop.
     """
-    numbers = np.arange(rounds, dtype=np.int32)
-    following = np.clip(numbers + (-1 if reverse else 1), 0, rounds - 1)
-    return jnp.asarray(numbers), jnp.asarray(following)
+    numbers = jnp.arange(rounds, dtype=jnp.int32)
+    return places.fenced((numbers, jnp.clip(numbers + (-1 if reverse else 1), 0, rounds - 1)))

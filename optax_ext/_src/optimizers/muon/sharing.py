@@ -20,6 +20,7 @@ from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.optimizers.muon.matrices import Axes
 from optax_ext._src.optimizers.muon.newton_schulz import Polynomial, orthogonalised
 from optax_ext._src.optimizers.muon.sections import Sections
+from pallas_kernels.places import fenced
 from pallas_kernels.sharding import Placement, on_shards
 
 _WIDEST_EXPONENT = 120
@@ -198,11 +199,18 @@ def orthogonalise_all(directions: dict[int, Direction], method: Method) -> dict[
         if array.size:
             kind = _Kind(_Split.of(placement, axes), direction.sections, method)
             groups[kind, alike][key] = direction
+    earlier: dict[int, jax.Array] = {}
     for (kind, _), group in groups.items():
         for batch in _batches(group, kind.split):
             arrays, all_axes, placements = zip(*batch.values(), strict=True)
+            takes_turns = placements[0].mesh.size <= 1 and arrays[0].size > MOST_IN_A_ROUND
+            if takes_turns:  # Or XLA would hold the temporary arrays of all matrices at once.
+                arrays, earlier = fenced((arrays, earlier))
+                results |= earlier
             function = functools.partial(_on_device, axes=all_axes, kind=kind)
             specs = [placement.spec for placement in placements]
             own = on_shards(function, placements[0], [list(arrays)], [specs], out_specs=specs)
-            results.update(zip(batch, own, strict=True))
+            written = dict(zip(batch, own, strict=True))
+            results |= written
+            earlier = written if takes_turns else earlier
     return results

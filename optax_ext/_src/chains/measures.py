@@ -81,12 +81,11 @@ def measures_of(call: Call, recorded: Recorded, weights: Mapping[int, Leaf]) -> 
 
 def _is_same(state: PyTree, other: PyTree) -> bool:
     """Whether the two differ at most by fetches from host memory."""
-    if jax.tree.structure(state) != jax.tree.structure(other):
-        return False
+    structure: object = jax.tree.structure(state)
+    if structure != jax.tree.structure(other) or not any_on_host((state, other)):
+        return state is other
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(other), strict=True)
-    return state is other or (
-        any_on_host((state, other)) and all(before_fetch(x) is before_fetch(y) for x, y in pairs)
-    )
+    return all(before_fetch(x) is before_fetch(y) for x, y in pairs)
 
 
 def _recorded_rates(state: PyTree, records: Sequence[Record]) -> Sequence[Number]:

@@ -51,7 +51,7 @@ def _choice(
     """`tried` has the kinds of task that were lowered already."""
     placement, request = job.runs_on, staged.request
     if job.prelude:  # Its result reaches the backend as one more array.
-        mixed = jax.ShapeDtypeStruct(job.plan.shape, "bfloat16")
+        mixed: PyTree = jax.ShapeDtypeStruct(job.plan.shape, "bfloat16")
         job = dataclasses.replace(job, arrays=job.arrays | {MIXED: mixed})
     shard = jax.tree.map(
         lambda x: jax.ShapeDtypeStruct(_shard_shape(placement, x.shape), x.dtype), job

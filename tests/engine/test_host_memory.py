@@ -82,7 +82,7 @@ def test_muon_takes_its_state_from_the_host_a_layer_at_a_time(route):
 
 
 def test_the_metrics_keep_every_rate():
-    params = random_tree(SHAPES, "float32", 0)
+    params = random_tree(SHAPES, "bfloat16", 0)
     marks = optax_ext.matrices_of(loss, params, INPUT)
     muon = optax_ext.muon(0.5, matrices=marks, others=optax_ext.adam(0.25))
     tx = optax_ext.dynamic_loss_scale(optax_ext.accumulate(muon, 2))

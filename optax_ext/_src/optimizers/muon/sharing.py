@@ -91,14 +91,18 @@ class _Split(NamedTuple):
 def _normalised(stack: jax.Array, split: _Split, sections: Sections | None) -> jax.Array:
     """Each matrix over its norm, which the devices find together."""
 
-    def by_matrix(values: jax.Array, reduce: Callable, across_devices: Callable) -> jax.Array:
-        names = split.rows + split.columns
+    names = split.rows + split.columns
+
+    def by_matrix(values: jax.Array, reduce: Callable, collective: Callable) -> jax.Array:
+        def across_devices(x: jax.Array) -> jax.Array:
+            return collective(x, names) if names else x  # JAX 0.10 refuses a pmax over no axes.
+
         if sections is None:
-            return across_devices(reduce(values, (1, 2), keepdims=True), names)
+            return across_devices(reduce(values, (1, 2), keepdims=True))
         own = jnp.asarray(sections.by_shard)[lax.axis_index(split.columns) if split.columns else 0]
         is_within = own[None] == jnp.arange(len(sections.sizes))[:, None]
         columns = reduce(values, 1, keepdims=True)
-        totals = across_devices(reduce(jnp.where(is_within[None], columns, 0), 2), names)
+        totals = across_devices(reduce(jnp.where(is_within[None], columns, 0), 2))
         return totals[:, None, own]
 
     largest = by_matrix(jnp.abs(lax.stop_gradient(stack)), jnp.max, lax.pmax)

@@ -1,5 +1,6 @@
 """Every type of state. Together they are the checkpoint format, which docs/state.md describes."""
 
+import abc
 import collections
 import sys
 from collections.abc import Sequence
@@ -22,16 +23,18 @@ __all__ = [
 PyTree = Any
 
 
-class RuleState:
-    """The base of each rule's named tuple. A field that the options do not need is None."""
+class RuleState(abc.ABC):  # noqa: B024
+    """What each rule's named tuple counts as. A field that the options do not need is None.
 
-    __slots__ = ()
+    It is no real base: Levanter would then not see a named tuple, and would lose the fields' names.
+    """
 
 
 def rule_state_type(name: str, slots: Sequence[str], *, doc: str) -> Any:
     fields = ("count", *slots, "master", "skipped", "scales", "leaf_count", "tallies", "tags")
-    bases = collections.namedtuple(name, fields), RuleState
-    return type(name, bases, {"__slots__": (), "__module__": __name__, "__doc__": doc})
+    state = collections.namedtuple(name, fields, module=__name__)  # type: ignore[misc]
+    state.__doc__ = doc
+    return RuleState.register(state)
 
 
 AdamState = rule_state_type(

@@ -141,3 +141,9 @@ def test_orbax_does_not_cast_one_master_format_into_another(tmp_path):
         checkpointer.wait_until_finished()
         with pytest.raises(ValueError, match="master_weights"):
             checkpointer.restore(tmp_path / "checkpoint", user.init(tree(0)))
+
+
+@pytest.mark.parametrize("name", optax_ext.states.__all__)
+def test_each_state_is_a_plain_named_tuple(name):
+    """Levanter names the arrays of a checkpoint by their fields only then."""
+    assert getattr(optax_ext.states, name).__bases__ == (tuple,)

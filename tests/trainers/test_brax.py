@@ -14,7 +14,6 @@ gradients = pytest.importorskip("brax.training.gradients")
 X = random_tree({"x": (4, 8, 64)})["x"]
 OPTIMIZERS = {
     "float32": (optax_ext.adam(1e-3), "float32", 1e-4),
-    "master": (optax_ext.adam(1e-3), "bfloat16", 0.01),
     "8 bytes": (optax_ext.adam(1e-3, **EIGHT_BYTES), "float32", 0.01),
     "5 bytes": (optax_ext.adam(1e-3, **FIVE_BYTES), "float32", 0.01),
     "fuse": (optax_ext.fuse(optax.adam(1e-3), state_dtype="int8"), "float32", 0.01),
@@ -46,8 +45,13 @@ def test_the_loss_is_optaxs(name):
     np.testing.assert_allclose(train(tx, dtype), train(optax.adam(1e-3)), rtol=tolerance)
 
 
+def test_16_bit_weights_are_refused_since_brax_passes_no_parameters():
+    with pytest.raises(ValueError, match="needs the parameters"):
+        train(optax_ext.adam(1e-3), "bfloat16")
+
+
 def test_muon_learns():
-    losses = train(optax_ext.muon(0.02, matrices=True))
+    losses = train(optax_ext.with_shardings(optax_ext.muon(0.02, matrices=True), jax.P()))
     assert losses[-1] < 0.8 * losses[0]
 
 

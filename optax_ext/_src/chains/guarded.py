@@ -24,6 +24,7 @@ from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.extra import GRAD_SHRINK, Extra, Guards, handed_on
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_trainable
+from optax_ext._src.state.counts import any_of
 from optax_ext._src.state.search import find
 from optax_ext._src.state.windows import with_windows_given_up
 from optax_ext.states import WeightedAccumulateState
@@ -130,7 +131,7 @@ class Guarded(Transparent):
         gate = Gate(driver, inner)
         ending = gate.run(jnp.asarray(True if step.enabled is None else step.enabled), call.grads)
         updates = driver.updates(ending.results, norm=ending.norm, **gate.facts)
-        is_skipped = functools.reduce(jnp.logical_or, guards.skips, jnp.asarray(False))
+        is_skipped = any_of(guards.skips)
         state = with_windows_given_up(ending.inner_state, call.extra, is_dropped=is_skipped)
         return Driven(updates, state, overflowed=overflowed)
 

@@ -81,9 +81,11 @@ def measures_of(call: Call, recorded: Recorded, weights: Mapping[int, Leaf]) -> 
 
 def _is_same(state: PyTree, other: PyTree) -> bool:
     """Whether the two differ at most by fetches from host memory."""
+    if state is other or type(state) is not type(other):
+        return state is other
     structure: object = jax.tree.structure(state)
     if structure != jax.tree.structure(other) or not any_on_host((state, other)):
-        return state is other
+        return False
     pairs = zip(jax.tree.leaves(state), jax.tree.leaves(other), strict=True)
     return all(before_fetch(x) is before_fetch(y) for x, y in pairs)
 

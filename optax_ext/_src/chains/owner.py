@@ -2,7 +2,11 @@
 
 from collections.abc import Container
 
+import numpy as np
+
+from optax_ext._src.engine.plan import needs_params
 from optax_ext._src.inputs.checks import Number
+from optax_ext._src.inputs.dtypes import is_half
 from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import Name, PyTree
 
@@ -29,6 +33,11 @@ class Owner:
     def keeps_masters(self) -> bool:
         """Whether its state shows, by their masters, which weights are 16-bit."""
         return False
+
+    def check_can_do_without_param(self, path: str, dtype: np.dtype, *, has_master: bool) -> None:
+        """A 16-bit weight has to be seen. Where no master would show one, its gradient does."""
+        if has_master or (is_half(dtype) and not self.keeps_masters):
+            raise needs_params(f"The 16-bit weight {path}")
 
     def unread(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Container[Name]:
         """The gradients that a guard around it must not count."""

@@ -32,7 +32,7 @@ def which_have_counted(kind: Kind, field: str, old: PyTree, new: PyTree) -> list
     return [getattr(a, field) != getattr(b, field) for a, b in pairs]
 
 
-def any_of(flags: Sequence[jax.Array]) -> jax.Array:
+def any_of(flags: Sequence[jax.typing.ArrayLike]) -> jax.Array:
     return functools.reduce(jnp.logical_or, flags, jnp.array(False))
 
 

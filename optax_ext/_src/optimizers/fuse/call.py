@@ -15,7 +15,6 @@ from optax_ext._src.engine.guards import Verdict, guard
 from optax_ext._src.engine.plan import (
     Leaves,
     Plan,
-    needs_params,
     plan_leaves,
     trained_plans,
     with_dense_gradients,
@@ -112,8 +111,8 @@ class FusedCall:
 
     def _check_none_is_half(self, weights: Leaves) -> None:
         for position, plan in weights.plans.items():
-            if self.masters[position] or (is_half(plan.dtype) and not self.owner.keeps_masters):
-                raise needs_params(f"The 16-bit weight {plan.path}")
+            has_master = bool(self.masters[position])
+            self.owner.check_can_do_without_param(plan.path, plan.dtype, has_master=has_master)
 
     def _formats(self, weights: Leaves, plan: Plan) -> Formats:
         path = plan.path

@@ -25,7 +25,7 @@ from optax_ext._src.formats.log_codes import LogCodes
 from optax_ext._src.formats.storage import Formats, Storage, scale_name
 from optax_ext._src.formats.weight import MASTER, PARAM, UPDATE
 from optax_ext._src.inputs.checks import Number
-from optax_ext._src.inputs.dtypes import is_half, widened
+from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import PyTree, Tree
 from optax_ext._src.optimizers.descent import Descent, Rates
@@ -131,8 +131,7 @@ class MatrixOptimizer(Fused):
             misfit("matrices", f"it has no momentum in the shape of {plan.path}")
         dtype = plan.dtype
         if not driver.leaves.has_params:
-            if MASTER in stored or (is_half(dtype) and not self.keeps_masters):
-                raise needs_params(f"The 16-bit weight {plan.path}")
+            self.check_can_do_without_param(plan.path, dtype, has_master=MASTER in stored)
             dtype = widened(dtype)
         _check_can_be_gathered(plan)
         formats = _formats(plan, dtype, storage, stored)

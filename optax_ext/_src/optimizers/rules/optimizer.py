@@ -16,7 +16,6 @@ from optax_ext._src.formats.storage import Storage
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.checks import Number
-from optax_ext._src.inputs.dtypes import is_half
 from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import check_not_truncated
 from optax_ext._src.inputs.trees import PyTree, Tree
@@ -149,8 +148,7 @@ class Optimizer(Transformation):
     def _dtype_from_state(self, plan: Plan, stored: Arrays, path: str) -> np.dtype:
         """The dtype of a parameter that the caller did not pass, where a step can do without it."""
         storage = self.options.storage
-        if MASTER in stored or (is_half(plan.update_dtype) and not self.keeps_masters):
-            raise needs_params(f"The 16-bit weight {path}")
+        self.check_can_do_without_param(path, plan.update_dtype, has_master=MASTER in stored)
         candidates = [np.dtype("float32")]
         for slot in (x for x in self.options.rule.slots if x.name in stored):
             dtype = jax.typeof(stored[slot.name]).dtype

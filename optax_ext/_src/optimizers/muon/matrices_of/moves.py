@@ -40,7 +40,7 @@ def _reshaped(old: Shape, new: Shape) -> Sources:
     run_of_new: list[int] = []
     spanned = wanted = 1
     for axis, side in enumerate(new):
-        if side == 1 or not olds and spanned == wanted:  # noqa: RUF021
+        if side == 1 or (not olds and spanned == wanted):
             continue
         run_of_new.append(axis)
         wanted *= side

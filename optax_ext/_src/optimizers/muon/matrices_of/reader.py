@@ -112,14 +112,14 @@ class Reader:
         result = operand.moved(sources, shape)
         if name not in moves.SELECTS:
             return result
+        whole = computed_from(inputs, shape)  # An index may come from a router.
         for track in operand.weights:
             if self._may_be_matrix(track) and not self._may_be_matrix(track.moved(sources)):
                 self.indexed.add(track.owner)  # type: ignore[arg-type]
-                return computed_from(inputs, shape)._replace(is_activation=True)
+                return whole._replace(is_activation=True)
         weights = (
             x._replace(is_gathered=x.is_gathered or name == "gather") for x in result.weights
         )
-        whole = computed_from(inputs, shape)  # An index may come from a router.
         return result._replace(weights=frozenset(weights), uses=whole.uses, has_weight=True)
 
     def _scan(

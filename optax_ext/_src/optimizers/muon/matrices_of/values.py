@@ -63,7 +63,8 @@ class Value(NamedTuple):
     """Whether it comes from a product with data, or from rows that were looked up."""
 
     def moved(self, sources: Sources, shape: tuple[int, ...]) -> Self:
-        weights, kept = (frozenset(x.moved(sources) for x in own) for own in self[1:3])
+        weights = frozenset(track.moved(sources) for track in self.weights)
+        kept = frozenset(track.moved(sources) for track in self.kept)
         return self._replace(shape=shape, weights=weights, kept=kept)
 
     @property

@@ -50,6 +50,15 @@ class LinenBoxes(Dicts):
     def boxed(self, arrays):
         return {name: linen.Partitioned(x, SPECS[name]) for name, x in arrays.items()}
 
+    def advance(self, run, loss, route):
+        if route != "value_and_step":
+            return super().advance(run, loss, route)
+        state = optax_ext.flax.TrainState(
+            step=0, apply_fn=None, params=run["params"], tx=self.tx, opt_state=run["state"]
+        )
+        _, state = state.value_and_apply(lambda params: loss(self.arrays(params)))
+        return {"params": state.params, "state": state.opt_state}
+
 
 class _Module(equinox.Module):
     bias: jax.Array

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from hypothesis import strategies as st
 
@@ -71,6 +72,23 @@ def _muon_in_sections(learning_rate, **options):
     return optax_ext.muon(learning_rate, matrices=marks, **options)
 
 
+def _found_marks(params):
+    """Those of a loss in which each leaf is a hidden layer."""
+
+    def loss(weights):
+        params, first, last = weights
+        layers = (x for x in jax.tree.leaves(params) if x.ndim > 1)
+        results = ((first * jnp.ones((*x.shape[:-2], 1, x.shape[-2]))) @ x for x in layers)
+        return [x.sum() * jnp.ones(2) @ last for x in results]
+
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "float32"), params)
+    return optax_ext.matrices_of(loss, (shapes, np.ones((), "float32"), np.ones(2, "float32")))[0]
+
+
+def _muon_with_found_marks(learning_rate, **options):
+    return optax_ext.muon(learning_rate, matrices=_found_marks, **options)
+
+
 def _plain_muon(others, sections=1):
     def build(learning_rate):
         parts = {
@@ -102,6 +120,7 @@ OPTIMIZERS = {
     "fused lamb": _fused(lambda rate: optax.lamb(10 * rate, eps=EPS)),
     "muon": (_our_muon, _plain_muon(optax.adam)),
     "muon with sgd": (_muon_with_sgd, _plain_muon(optax.sgd)),
+    "muon with found marks": (_muon_with_found_marks, _plain_muon(optax.adam)),
     "muon in sections": (_muon_in_sections, _plain_muon(optax.adam, sections=2)),
 }
 TAKE_4_BITS = {"adam", "adamw", "direction"}

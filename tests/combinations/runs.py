@@ -26,6 +26,7 @@ LAYOUTS = {
     "scanned": lambda stack: stack,
     "regrouped": lambda stack: stack.reshape(3, 1, *stack.shape[1:]),
     "transposed": lambda stack: stack.swapaxes(1, 2),
+    "axis 1": lambda stack: stack.swapaxes(0, 1),
     "unscanned": None,
 }
 
@@ -41,6 +42,11 @@ class Setting:
     layout: str = "scanned"
 
 
+def _can_be_scanned(setting):
+    """JAX refuses a scan over an axis that an explicit mesh splits."""
+    return (setting.layout, setting.mesh) != ("axis 1", "explicit")
+
+
 def settings_for(recipe):
     # Optax cannot keep a sum of its own in host memory.
     can_use_host = "MultiSteps" not in recipe.wrappers
@@ -53,7 +59,7 @@ def settings_for(recipe):
         checkpoint=st.sampled_from([None, "msgpack", "pickle", "orbax"]),
         has_nan=st.sampled_from([False, recipe.skips_a_nan]),
         layout=st.sampled_from(list(LAYOUTS)),
-    )
+    ).filter(_can_be_scanned)
 
 
 def loss(arrays, slopes, scale, layout):

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels import derivatives
 from pallas_kernels.tracing.graph import Graph
 
 BLOCK = 32
@@ -59,6 +60,8 @@ class Tile(NamedTuple):
     """Each block's int32 value, repeated for its elements."""
     divide: Callable[[jax.Array, jax.Array], jax.Array] = jnp.divide
     """Division that may take a subnormal divisor for zero, and one above 2**126 for infinity."""
+    root: Callable[[jax.Array], jax.Array] = derivatives.root
+    """The square root. With blocks it may take a subnormal for zero, as CPUs and TPUs always do."""
 
 
 Body = Callable[[Arrays, Scalars, Tile], Arrays]

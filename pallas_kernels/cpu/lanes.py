@@ -1,6 +1,5 @@
 """Which element each lane of a vector holds, and the way between memory and such vectors."""
 
-import collections
 from collections.abc import Sequence
 
 from llvmlite import ir
@@ -8,6 +7,8 @@ from llvmlite import ir
 from pallas_kernels.cpu.builder import BIT, I16, I32, Builder
 from pallas_kernels.cpu.instructions import TYPES, like
 from pallas_kernels.tracing.graph import Node
+
+CACHE_LINE = 64
 
 
 class Consecutive:
@@ -33,7 +34,7 @@ class Consecutive:
 
 
 class Alternating(Consecutive):
-    """For 16-bit arrays: one vector holds the even elements, and the next the odd ones.
+    """For arrays of 8 or 16 bits: one vector holds the even elements, and the next the odd ones.
 
     Each element then stays in its 32-bit lane, so widening and narrowing need no shuffle.
     """
@@ -43,11 +44,13 @@ class Alternating(Consecutive):
         return [range(start, start + 2 * self.lanes, 2) for start in starts]
 
     def split(self, code: Builder, whole: ir.Value) -> list[ir.Value]:
-        words = code.bitcast(whole, ir.VectorType(I32, whole.type.count // 2))
+        element, count = whole.type.element, whole.type.count
+        halves = code.zext(whole, ir.VectorType(I16, count))
+        words = code.bitcast(halves, ir.VectorType(I32, count // 2))
         vectors = []
         for pairs in Consecutive(self.lanes).split(code, words):
             odd = code.lshr(pairs, pairs.type([16] * self.lanes))
-            vectors += [code.trunc(x, ir.VectorType(I16, self.lanes)) for x in (pairs, odd)]
+            vectors += [code.trunc(x, ir.VectorType(element, self.lanes)) for x in (pairs, odd)]
         return vectors
 
     def join(self, code: Builder, vectors: Sequence[ir.Value]) -> ir.Value:
@@ -58,7 +61,8 @@ class Alternating(Consecutive):
             low = code.zext(even, words)
             high = code.shl(code.zext(odd, words), words([16] * self.lanes))
             joined.append(code.pick(code.bitcast(low, halves), code.bitcast(high, halves), in_turn))
-        return code.concatenate(joined)
+        whole = code.concatenate(joined)
+        return code.trunc(whole, like(whole, vectors[0].type.element))
 
 
 class Stash:
@@ -66,10 +70,15 @@ class Stash:
 
     def __init__(self, code: Builder, tile: int) -> None:
         self._code = code
-        self._buffers = collections.defaultdict[Node, ir.Value](lambda: code.stack(8 * tile))
+        self._tile = tile
+        self._buffers: dict[Node, ir.Value] = {}
 
     def _address(self, node: Node, position: ir.Value) -> ir.Value:
-        return self._code.offset(self._buffers[node], position, self._itemsize(node))
+        itemsize = self._itemsize(node)
+        if node not in self._buffers:
+            # With one cache line more, the buffers do not all compete for the same sets of lines.
+            self._buffers[node] = self._code.stack(self._tile * itemsize + CACHE_LINE)
+        return self._code.offset(self._buffers[node], position, itemsize)
 
     def _itemsize(self, node: Node) -> int:
         return 4 if node.aval.dtype.kind == "b" else node.aval.dtype.itemsize

@@ -37,6 +37,8 @@ class Schedule:
             self._levels[operands[array.name]] = Level.BLOCK if array.per_block else Level.ELEMENT
         self._numbers: dict[Node, int] = {}
         operations = graph.operations_for(graph.outputs.values())
+        maxima = [x.outputs[0] for x in operations if x.equation.name == "block_max"]
+        self._can_wait = set(operations) - set(graph.operations_for(maxima)) if maxima else set()
         for operation in operations:
             self._place_early(operation)
         self._postpone(operations)
@@ -63,6 +65,10 @@ class Schedule:
         is_maximum = operation.equation.name == "block_max"
         self._levels[result] = Level.BLOCK if is_maximum else max(map(self.level, operation.inputs))
         self._numbers[result] = max(map(self.stage, operation.inputs)) + is_maximum
+        is_division = operation.equation.name == "div" and self.level(result) == Level.ELEMENT
+        if is_division and operation in self._can_wait:
+            # It shares one slow unit with the root, which is all that the first stage can hide.
+            self._numbers[result] = max(self._numbers[result], 1)
 
     def _postpone(self, operations: list[Operation]) -> None:
         """Moves an operation to its first reader, where that leaves no more values to keep."""
@@ -70,7 +76,9 @@ class Schedule:
         for operation in reversed(operations):
             (result,) = operation.outputs
             varying = {x for x in operation.inputs if self.level(x) == Level.ELEMENT}
-            if self.level(result) == Level.ELEMENT and len(varying) == 1:
+            # A narrow value would have to be packed to be kept, and a root has its place.
+            stays = operation.equation.name in ("convert_element_type", "sqrt")
+            if self.level(result) == Level.ELEMENT and len(varying) == 1 and not stays:
                 self._numbers[result] = first_read.get(result, self.stage(result))
             stage = self._reading_stage(operation)
             for node in operation.inputs:

@@ -6,15 +6,13 @@ from collections.abc import Container, Sequence
 from llvmlite import ir
 
 from pallas_kernels.cpu import instructions
-from pallas_kernels.cpu.builder import I32, I64, POINTER, VOID, Builder
+from pallas_kernels.cpu.builder import I8, I16, I32, I64, POINTER, VOID, Builder
 from pallas_kernels.cpu.instructions import TYPES, widen
-from pallas_kernels.cpu.lanes import Alternating, Consecutive, Stash, maximum_of_each
+from pallas_kernels.cpu.lanes import CACHE_LINE, Alternating, Consecutive, Stash, maximum_of_each
 from pallas_kernels.cpu.stages import Level, Schedule
 from pallas_kernels.cpu.trace import Array, Signature
 from pallas_kernels.task import BLOCK
 from pallas_kernels.tracing.graph import HANDS_ON, Node, Operation
-
-_CACHE_LINE = 64
 
 Vectors = list[ir.Value]
 
@@ -28,8 +26,8 @@ class TilesFunction:
         self.schedule = Schedule(signature)
         self.lanes = signature.tuning.lanes
         arrays = (*signature.operands, *signature.results)
-        is_16_bit = all(TYPES[x.dtype.name] == ir.IntType(16) for x in arrays if not x.per_block)
-        self.layout = (Alternating if is_16_bit else Consecutive)(self.lanes)
+        are_narrow = all(TYPES[x.dtype.name] in (I8, I16) for x in arrays if not x.per_block)
+        self.layout = (Alternating if are_narrow else Consecutive)(self.lanes)
 
         scalar_types = [TYPES[x.dtype.name] for x in signature.scalars]
         parameters = [I64, I32, I32, *scalar_types, *[POINTER] * len(arrays)]
@@ -51,9 +49,20 @@ class TilesFunction:
         self.stash = Stash(code, signature.tile)
 
         self._run_shared(self.schedule.uniform, lanes=1)
+        self.short_offsets = self._tabulate_offsets() if signature.has_blocks else None
         with code.count(I64(0), code.mul(tiles, I64(signature.tile)), signature.tile) as start:
             self._run_tile(start)
         code.ret_void()
+
+    def _tabulate_offsets(self) -> ir.Value:
+        """Each element's position in a tile, where a short block repeats its last element."""
+        code, tile = self.code, self.signature.tile
+        table = code.stack(4 * tile)
+        last = code.splat(code.sub(self.valid, I32(1)), self.lanes)
+        for number, positions in enumerate(self.layout.positions(tile // self.lanes)):
+            offsets = code.intrinsic("smin", last.type(list(positions)), last)
+            code.store(offsets, code.offset(table, I64(number * self.lanes), 4))
+        return table
 
     def read_shared(self, node: Node, lanes: int) -> ir.Value:
         if node not in self.shared:
@@ -146,10 +155,11 @@ class _Span:
 
     def _indices(self) -> Vectors:
         code, function = self.code, self.function
-        offsets = self._offsets()
-        if function.signature.has_blocks:  # A short block repeats its last element.
-            last = code.splat(code.sub(function.valid, I32(1)), self.lanes)
-            offsets = [code.intrinsic("smin", x, last) for x in offsets]
+        if function.short_offsets is None:
+            offsets = self._offsets()
+        else:
+            addresses = (code.offset(function.short_offsets, place, 4) for place in self.places)
+            offsets = [code.load(x, typ=ir.VectorType(I32, self.lanes)) for x in addresses]
         first = code.add(function.first_index, code.trunc(self.start, I32))
         return [code.add(code.splat(first, self.lanes), x) for x in offsets]
 
@@ -161,7 +171,7 @@ class _Span:
             if array.per_block:
                 continue
             address = function.address(array, pointer, self.element)
-            for line in range(0, self.size * array.dtype.itemsize, _CACHE_LINE):
+            for line in range(0, self.size * array.dtype.itemsize, CACHE_LINE):
                 ahead = code.offset(address, I64(distance + line))
                 code.call_named("llvm.prefetch.p0", VOID, ahead, I32(0), I32(3), I32(1))
             whole = function.load(array, pointer, self.element, self.size)

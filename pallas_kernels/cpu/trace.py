@@ -9,7 +9,7 @@ import numpy as np
 
 from pallas_kernels.task import BLOCK, Arrays, Body, Scalars, Task, Tile
 from pallas_kernels.tracing.graph import Graph
-from pallas_kernels.tracing.jaxprs import new_operation
+from pallas_kernels.tracing.jaxprs import Equation, new_operation
 
 _block_max = new_operation("block_max", lambda x: x.update(shape=(1,)))
 _spread = new_operation("spread", lambda x: x.update(shape=(BLOCK,)))
@@ -65,9 +65,9 @@ class Signature:
     @property
     def span(self) -> int:
         """The elements in one round of a loop. More vectors hide latency, but need registers."""
-        if self.has_blocks or self.adds_up:
-            return max(BLOCK, 4 * self.tuning.lanes)
-        return 2 * self.tuning.lanes
+        if self.has_blocks:
+            return BLOCK
+        return max(BLOCK, 4 * self.tuning.lanes) if self.adds_up else 2 * self.tuning.lanes
 
     @property
     def tile(self) -> int:
@@ -93,6 +93,11 @@ class Signature:
         return self.tile // BLOCK if array.per_block else self.tile
 
 
+def _is_integer_work(equation: Equation) -> bool:
+    """LLVM would share repeated work too, but not between stages."""
+    return equation.name in ("add", "mul", "and") and equation.avals[0].dtype.kind == "i"
+
+
 @functools.lru_cache(maxsize=256)
 def _trace(signature: Signature) -> tuple[Graph, tuple[Array, ...]]:
     def on_block(operands: Arrays, scalars: Scalars, index: jax.Array) -> Arrays:
@@ -101,7 +106,7 @@ def _trace(signature: Signature) -> tuple[Graph, tuple[Array, ...]]:
     kind = jax.ShapeDtypeStruct
     operands = {x.name: kind((1 if x.per_block else BLOCK,), x.dtype) for x in signature.operands}
     scalars = {x.name: kind((), x.dtype) for x in signature.scalars}
-    graph = Graph(on_block, operands, scalars, kind((BLOCK,), np.int32))
+    graph = Graph(on_block, operands, scalars, kind((BLOCK,), np.int32), shares=_is_integer_work)
     replaced = {x.name: x for x in signature.operands}
     results = (
         replaced.get(name, Array(name, x.aval.dtype))._replace(dtype=x.aval.dtype)

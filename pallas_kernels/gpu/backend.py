@@ -6,15 +6,13 @@ import jax
 import numpy as np
 
 from pallas_kernels import limits
-from pallas_kernels.gpu import flat, ragged
+from pallas_kernels.gpu import config, flat, ragged
 from pallas_kernels.gpu.memory import WARPS
 from pallas_kernels.scalar_table import ScalarTable
 from pallas_kernels.target import Target
 from pallas_kernels.task import BLOCK, Arrays, Scalars, Source, Task
 
 _GENERATIONS = (8, 9, 10, 12)  # Ampere and Ada, Hopper, and two kinds of Blackwell.
-_FEWEST_ALONE = 2**24
-"""A launch needs all its gradients at once. One this large can free its own sooner."""
 
 
 def why_not_on_target(target: Target) -> str | None:
@@ -36,7 +34,7 @@ def _is_ragged(task: Task) -> bool:
 def why_not_for_task(task: Task, scalars: Scalars, target: Target) -> str | None:
     if _is_ragged(task) and (task.shape[-1] < BLOCK or task.size // task.shape[-1] < WARPS):
         return f"ragged blocks need at least {WARPS} rows and {BLOCK} columns"
-    if _is_ragged(task) and task.shape[-1] * ragged.ROWS >= 2**31:
+    if _is_ragged(task) and task.shape[-1] * config.current().ragged_rows >= 2**31:
         return "its rows end within a block, and are too long for 32-bit strides"
     if task.stacked and not _is_ragged(task) and task.size % flat.LOAD_BYTES:
         return f"its layers are no multiple of {flat.LOAD_BYTES} elements, and so are not aligned"
@@ -50,17 +48,18 @@ def why_xla_is_faster(task: Task, target: Target) -> str | None:
 def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]:
     """Runs the tasks in as few launches as the limit on a kernel's arguments allows."""
     table = ScalarTable.pack(scalars)
-    mode = {"in_place": target.in_place, "interpret": target.interpret}
+    sizes = config.current()
+    mode = {"config": sizes, "in_place": target.in_place, "interpret": target.interpret}
     results, launches, shared = {}, [], []
     for position, task in enumerate(tasks):
         if _is_ragged(task):
             number = np.array([task.number], np.int32)
             results[position] = ragged.update(task.anonymous(), table, number, **mode)
-        elif task.source != Source.ARGUMENT and task.size >= _FEWEST_ALONE:
+        elif task.source != Source.ARGUMENT and task.size >= sizes.fewest_elements_alone:
             launches.append([position])
         else:
             shared.append(position)
-    for launch in flat.launches([tasks[position] for position in shared]):
+    for launch in flat.launches([tasks[position] for position in shared], sizes):
         launches.append([shared[member] for member in launch])
     for positions in launches:
         numbers = np.array([tasks[position].number for position in positions], np.int32)
@@ -70,4 +69,4 @@ def run(tasks: Sequence[Task], scalars: Scalars, target: Target) -> list[Arrays]
 
 
 def sums(tasks: Sequence[Task], target: Target) -> list[Arrays]:
-    return [flat.total(tasks, interpret=target.interpret)]
+    return [flat.total(tasks, config=config.current(), interpret=target.interpret)]

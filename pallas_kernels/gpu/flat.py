@@ -16,7 +16,8 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels import tiling
-from pallas_kernels.gpu import memory
+from pallas_kernels.gpu import approximate, memory
+from pallas_kernels.gpu.config import Config
 from pallas_kernels.gpu.memory import THREADS
 from pallas_kernels.scalar_table import ScalarTable
 from pallas_kernels.task import BLOCK, Arrays, Source, Task, Tile, row_major_strides
@@ -24,10 +25,6 @@ from pallas_kernels.task import BLOCK, Arrays, Source, Task, Tile, row_major_str
 T = TypeVar("T")
 
 LOAD_BYTES = 16
-_LOADS_PER_THREAD = 2
-_LOADS_PER_THREAD_IN_A_SUM = 8  # A sum has one operand, so it needs more loads in flight.
-_MOST_TASKS = 40
-_MOST_TASKS_AFTER_BACKWARD_PASS = 25  # Each gradient stays in memory until its launch has all.
 _MOST_POINTERS = 500  # CUDA gives a kernel 4096 bytes of arguments.
 
 
@@ -73,19 +70,22 @@ class _Cut:
         return Tile(lambda: index)
 
 
-def _thread_share(task: Task, loads: int) -> tuple[int, int]:
-    """The elements that a thread takes, and how many of them are neighbours."""
-    itemsizes = [x.dtype.itemsize for x in task.elements.values()]
-    vector = LOAD_BYTES // min(itemsizes)
-    return max(vector, loads * LOAD_BYTES // max(itemsizes)), vector
+def _in_one_load(task: Task) -> int:
+    """The elements of the narrowest operand that the widest load brings."""
+    return LOAD_BYTES // min(x.dtype.itemsize for x in task.elements.values())
 
 
-def _plan(tasks: Sequence[Task], loads: int) -> list[tuple[_Cut, tiling.Pass]]:
-    blockwise, (share, vector) = bool(tasks[0].blocks), _thread_share(tasks[0], loads)
+def _plan(tasks: Sequence[Task], *, share: int) -> list[tuple[_Cut, tiling.Pass]]:
+    """`share` is the number of elements that a thread takes in a whole tile."""
+    blockwise, vector = bool(tasks[0].blocks), min(share, _in_one_load(tasks[0]))
     # Mosaic GPU has no masked access, so a ragged end takes one program for each element.
     vectors = {THREADS * share: vector, THREADS: 1, 1: 1}
     passes = tiling.cover([task.size for task in tasks], list(vectors))
     return [(_Cut(each.tile, vectors[each.tile], blockwise), each) for each in passes]
+
+
+def _plan_of_sum(tasks: Sequence[Task], config: Config) -> list[tuple[_Cut, tiling.Pass]]:
+    return _plan(tasks, share=config.loads_per_thread_in_a_sum * _in_one_load(tasks[0]))
 
 
 def _programs(plan: Sequence[tuple[_Cut, tiling.Pass]]) -> int:
@@ -138,7 +138,7 @@ def _shapeless(task: Task) -> Task:
 
 
 def update(
-    tasks: Sequence[Task], table: ScalarTable, numbers: np.ndarray, **mode: bool
+    tasks: Sequence[Task], table: ScalarTable, numbers: np.ndarray, **mode: Any
 ) -> list[Arrays]:
     written = _update([_shapeless(task) for task in tasks], table, numbers, **mode)
     return [
@@ -147,11 +147,17 @@ def update(
     ]
 
 
-@functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
+@functools.partial(jax.jit, static_argnames=("config", "in_place", "interpret"))
 def _update(
-    tasks: list[Task], table: ScalarTable, numbers: jax.Array, *, in_place: bool, interpret: bool
+    tasks: list[Task],
+    table: ScalarTable,
+    numbers: jax.Array,
+    *,
+    config: Config,
+    in_place: bool,
+    interpret: bool,
 ) -> list[Arrays]:
-    first, plan = tasks[0], _plan(tasks, _LOADS_PER_THREAD)
+    first, plan = tasks[0], _plan(tasks, share=config.elements_per_thread)
     results = first.result_dtypes(table.example())
     position_dtype = memory.position_dtype(tasks)
     places = [
@@ -181,21 +187,30 @@ def _update(
 
             own = _OwnArray(program, tiles, position_dtype)
             values, index, member = own.apply(load)
+            number = numbers[member]
+            scalars = table.read(words, number)
             tile = cut.tile(index)
+            if not interpret:
+                memory.finish_loads()
             if cut.vector > 1 and not interpret:
-                tile = tile._replace(divide=memory.quick_division(cut.layout))
-            new = first.body(values, table.read(words, numbers[member]), tile)
-            new = new if in_place else memory.unless_skipped(enabled, new, values)
+                tile = approximate.quickened(tile, cut.layout, has_blocks=cut.blockwise)
 
-            def store(member: int, start: jax.Array) -> None:
+            def store(new: Arrays, member: int, start: jax.Array) -> None:
                 for name, ref in (overwritten[member] | outputs[member]).items():
                     memory.store(cut.window(ref, in_stack(member, start)), new[name])
 
-            own.apply(store)
+            # It is always true. Without a branch, ptxas lifts arithmetic above the later loads.
+            @pl.when(number >= 0)
+            def _() -> None:
+                new = first.body(values, scalars, tile)
+                new = new if in_place else memory.unless_skipped(enabled, new, values)
+                own.apply(functools.partial(store, new))
 
         pl.when(enabled if in_place else True)(lambda: _for_each_cut(program, plan, work))
 
-    run = memory.launch(kernel, _programs(plan), fresh, name="update", interpret=interpret)
+    run = memory.launch(
+        kernel, _programs(plan), fresh, name="update", interpret=interpret, has_own_barriers=True
+    )
     with memory.allowing(position_dtype):
         written = run(table.words, numbers, read_only)
     return [
@@ -204,10 +219,12 @@ def _update(
     ]
 
 
-@functools.partial(jax.jit, static_argnames="interpret")
-def _add_up(tasks: list[Task], sums: Arrays, first: jax.Array, *, interpret: bool) -> Arrays:
+@functools.partial(jax.jit, static_argnames=("config", "interpret"))
+def _add_up(
+    tasks: list[Task], sums: Arrays, first: jax.Array, *, config: Config, interpret: bool
+) -> Arrays:
     """Writes each program's sums into `sums`, from position `first` on."""
-    plan = _plan(tasks, _LOADS_PER_THREAD_IN_A_SUM)
+    plan = _plan_of_sum(tasks, config)
     position_dtype = memory.position_dtype(tasks)
     refs = {name: jax.new_ref(x) for name, x in sums.items()}
 
@@ -229,27 +246,27 @@ def _add_up(tasks: list[Task], sums: Arrays, first: jax.Array, *, interpret: boo
     return {name: jax.freeze(ref) for name, ref in refs.items()}
 
 
-def launches(tasks: Sequence[Task]) -> list[list[int]]:
+def launches(tasks: Sequence[Task], config: Config) -> list[list[int]]:
     """The positions of the tasks that share each launch."""
     are_arguments = all(task.source == Source.ARGUMENT for task in tasks)
-    most = _MOST_TASKS if are_arguments else _MOST_TASKS_AFTER_BACKWARD_PASS
+    most = config.most_tasks if are_arguments else config.most_tasks_after_backward_pass
     # An array that is updated in place is both an argument and a result.
     return tiling.launches(
         tasks, lambda task: min(most, _MOST_POINTERS // (2 * len(task.operands) + 1))
     )
 
 
-def total(tasks: Sequence[Task], *, interpret: bool) -> Arrays:
+def total(tasks: Sequence[Task], *, config: Config, interpret: bool) -> Arrays:
     """The sum of each result over all elements of all tasks."""
-    groups = [[_shapeless(tasks[position]) for position in group] for group in launches(tasks)]
-    starts = np.cumsum(
-        [0, *(_programs(_plan(group, _LOADS_PER_THREAD_IN_A_SUM)) for group in groups)]
-    )
+    groups = [
+        [_shapeless(tasks[position]) for position in group] for group in launches(tasks, config)
+    ]
+    starts = np.cumsum([0, *(_programs(_plan_of_sum(group, config)) for group in groups)])
     # All launches fill one array, which one more launch then adds up.
     sums = {
         name: lax.empty((int(starts[-1]),), dtype)
         for name, dtype in tasks[0].result_dtypes({}).items()
     }
     for group, start in zip(groups, starts, strict=False):
-        sums = _add_up(group, sums, np.array([start], np.int32), interpret=interpret)
+        sums = _add_up(group, sums, np.array([start], np.int32), config=config, interpret=interpret)
     return jax.tree.map(jnp.sum, sums)

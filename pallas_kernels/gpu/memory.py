@@ -10,7 +10,6 @@ import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import llvm, vector
 
 from pallas_kernels import tiling
 from pallas_kernels.derivatives import without_derivatives
@@ -31,6 +30,11 @@ def store(window: Any, value: jax.Array) -> None:
         plgpu.store(window, value, optimized=False)
     else:
         window[...] = value
+
+
+def finish_loads() -> None:
+    """A barrier. The compiler moves no load below it, and no thread stores until all have read."""
+    plgpu.inline_mgpu()(lambda _: mgpu.warpgroup_barrier())()
 
 
 def select(keep: jax.Array, new: jax.Array, old: jax.Array) -> jax.Array:
@@ -106,33 +110,20 @@ def blocks_tile(rows: int, layout: Any, index: Callable[[], jax.Array]) -> Tile:
     return Tile(index, lambda x: x.max(axis=1), spread)
 
 
-def quick_division(layout: Any) -> Callable[[jax.Array, jax.Array], jax.Array]:
-    """What `/` computes, less the six instructions that rescale an extreme divisor."""
-
-    def reciprocal(x: Any) -> Any:
-        lanes = [vector.extract(x, [], [lane]) for lane in range(x.type.shape[0])]
-        asm = "rcp.approx.ftz.f32 $0, $1;"
-        return vector.from_elements(
-            x.type, [llvm.inline_asm(y.type, [y], asm, "=f,f") for y in lanes]
-        )
-
-    def divide(a: jax.Array, b: jax.Array) -> jax.Array:
-        kind = plgpu.ShapeDtypeStruct(b.shape, b.dtype, layout=layout)
-
-        @plgpu.inline_mgpu(arg_types=(layout,), return_type=kind)
-        def invert(_: Any, x: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
-            registers = np.frompyfunc(reciprocal, 1, 1)(x.registers)
-            return mgpu.FragmentedArray(_registers=registers, _layout=x.layout, _is_signed=None)
-
-        return a * invert(b)
-
-    return divide
-
-
 def launch(
-    kernel: Callable[..., None], programs: int, out_type: Any, *, name: str, interpret: bool
+    kernel: Callable[..., None],
+    programs: int,
+    out_type: Any,
+    *,
+    name: str,
+    interpret: bool,
+    has_own_barriers: bool = False,
 ) -> Any:
-    """A callable that runs `kernel(program, *inputs, *outputs)` once for each program."""
+    """A callable that runs `kernel(program, *inputs, *outputs)` once for each program.
+
+    Pallas puts barriers around each store, unless the kernel has its own. That is safe if it only
+    loads, calls `finish_loads`, and then only stores.
+    """
     return plgpu.kernel(
         without_derivatives()(lambda *refs: kernel(lax.axis_index("program"), *refs)),
         out_type=out_type,
@@ -140,6 +131,9 @@ def launch(
         grid_names=("program",),
         kernel_name=name,
         # Lane semantics skip layout inference, which is slow on a kernel with many arrays.
-        compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=has_own_barriers,
+        ),
         interpret=plgpu.InterpretGPUParams() if interpret else None,
     )

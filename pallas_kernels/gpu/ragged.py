@@ -14,21 +14,26 @@ from jax import lax
 from jax.experimental import pallas as pl
 
 from pallas_kernels.gpu import memory
+from pallas_kernels.gpu.config import Config
 from pallas_kernels.gpu.memory import WARPS
 from pallas_kernels.scalar_table import ScalarTable
 from pallas_kernels.task import BLOCK, LAYER, Arrays, Task
 
-ROWS = 32
 
-
-@functools.partial(jax.jit, static_argnames=("in_place", "interpret"))
+@functools.partial(jax.jit, static_argnames=("config", "in_place", "interpret"))
 def update(
-    task: Task, table: ScalarTable, number: jax.Array, *, in_place: bool, interpret: bool
+    task: Task,
+    table: ScalarTable,
+    number: jax.Array,
+    *,
+    config: Config,
+    in_place: bool,
+    interpret: bool,
 ) -> Arrays:
     """Runs a task of at least `WARPS` rows and `BLOCK` columns."""
     width = task.shape[-1]
     height = task.size // width
-    tall = min(ROWS, height // WARPS * WARPS)
+    tall = min(config.ragged_rows, height // WARPS * WARPS)
     down, across = height // tall, width // BLOCK
     layout = memory.blocks_layout(vector=1)
     position_dtype = memory.position_dtype([task])

@@ -87,11 +87,11 @@ class Graph:
         function: Callable[..., Any],
         *args: Any,
         opens: Callable[[Equation], bool] = every_call,
-        shares: Container[str] = (),
+        shares: Callable[[Equation], bool] = lambda _: False,
         prunes: bool = False,
     ) -> None:
-        """`opens` picks the calls that are replaced by their own operations. Scalar operations
-        that are named in `shares` are kept once, however often they are repeated. If it `prunes`,
+        """`opens` picks the calls that are replaced by their own operations, and `shares` the
+        operations that are kept once, however often they are repeated. If it `prunes`,
         all that no result needs is dropped, also within calls, branches and loops."""
         self._opens = opens
         self._shares = shares
@@ -180,7 +180,7 @@ class Graph:
 
     def append(self, equation: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
         operation = Operation(equation, inputs)
-        if equation.name in self._shares and not equation.avals[0].ndim:
+        if self._shares(equation):
             key = equation.name, equation.avals[0], str(equation.params), *inputs
             if key in self._known:
                 return [self._known[key]]

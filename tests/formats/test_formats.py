@@ -29,7 +29,7 @@ def any_floats():
 
 
 def noise(shape):
-    return bits.scramble(jnp.arange(np.prod(shape), dtype=jnp.int32)).reshape(shape)
+    return bits.noise_at(jnp.arange(np.prod(shape), dtype=jnp.int32)).reshape(shape)
 
 
 def assert_same_floats(actual, expected):
@@ -218,3 +218,62 @@ def test_noise_repeats_and_differs_by_seed_step_leaf_and_slot():
     )
     assert np.abs(draws.mean(axis=1) - 0.5).max() < 0.03
     assert np.abs(np.corrcoef(draws) - np.eye(6)).max() < 0.05
+
+
+def uniform(index, stream=0):
+    """The noise that rounds the weight, or the slot of this number, from -1/2 to 1/2."""
+    return np.asarray(bits.stream(bits.noise_at(index), stream)) / 2.0**32
+
+
+def chi_square(a, b):
+    """Over its degrees of freedom, on a grid of 16 by 16. Independent uniform noise gives 1."""
+    counts = np.histogram2d(a, b, bins=16, range=[(-0.5, 0.5)] * 2)[0]
+    return np.sum((counts - counts.mean()) ** 2 / counts.mean()) / 255
+
+
+@pytest.mark.parametrize("stream", range(4))
+def test_noise_is_independent_between_elements_steps_and_slots(stream):
+    keys = bits.scramble(jnp.arange(2**16, dtype=jnp.int32))
+    over_steps, in_one_step = keys, keys[7] + jnp.arange(2**16, dtype=jnp.int32)
+    pairs = {"steps": (uniform(keys, stream), np.roll(uniform(keys, stream), 1))}
+    for name, index in {"over steps": over_steps, "in one step": in_one_step}.items():
+        own = uniform(index, stream)
+        for lag in (1, 2, 3, 32, 768, 4096, 11008, 2**16, 2**20, 2**24):
+            pairs[name, lag] = own, uniform(index + lag, stream)
+        for other in range(stream):
+            pairs[name, "slot", other] = own, uniform(index, other)
+    assert {k: x for k, pair in pairs.items() if (x := chi_square(*pair)) > 1.4} == {}
+
+
+@pytest.mark.parametrize("stream", range(3))
+def test_rounding_errors_add_up_to_no_pattern_in_a_matrix(stream):
+    rng, shape = np.random.default_rng(0), (256, 1024)
+    index = jnp.arange(np.prod(shape), dtype=jnp.int32).reshape(shape)
+    fractions, keys = rng.uniform(size=(16, *shape)), rng.integers(2**31, size=16)
+
+    def largest_direction(noises):
+        return np.linalg.norm((np.floor(fractions + noises) - fractions).sum(0), ord=2)
+
+    ours = np.stack([uniform(index + int(key), stream) % 1 for key in keys])
+    assert largest_direction(ours) < 1.05 * largest_direction(rng.uniform(size=fractions.shape))
+
+
+@pytest.mark.parametrize("state_dtype", ["int8", "int4"])
+def test_a_converted_negative_zero_is_zero(state_dtype):
+    plain, tx, zeros = (
+        optax_ext.adam(0.1),
+        optax_ext.adam(0.1, state_dtype=state_dtype),
+        jnp.zeros(SHAPE),
+    )
+    coded = convert(plain.init(zeros)._replace(nu=-zeros), plain, tx, zeros)
+    assert not convert(coded, tx, plain, zeros).nu.any()
+
+
+@pytest.mark.parametrize("nan", [0x7FC00000, 0x7FFFFFFF, -0x400000, -1])
+@pytest.mark.parametrize("format", [LogCodes(), LogCodes(signed=True), RatioCodes()], ids=str)
+def test_no_noise_rounds_a_nan_of_any_payload_away(format, nan):
+    tile, x = whole_tile((32,)), jnp.ones(32).at[:16].set(np.int32(nan).view(np.float32))
+    extremes = jnp.tile(jnp.array([0, -1], jnp.int32), 16)
+    decoded = format.decode(*format.encode(x, extremes, tile, None)[:2], tile, None)
+    assert_identical(jnp.where(jnp.isfinite(decoded), decoded, 0), jnp.nan_to_num(x))
+    assert not np.isfinite(decoded[:16]).any()

@@ -1,36 +1,19 @@
 """The machine code of the GPU kernels, as the H100's compiler writes it with no device."""
 
-import importlib.metadata
 import re
-import subprocess
 
-import jax
 import pytest
 
 import optax_ext
-from benchmarks import trees
-from benchmarks.compiled import abstract, lower
+from benchmarks import gpu_code, trees
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES
 
 pytestmark = pytest.mark.usefixtures("compiler")
 ALIGNED = [(4096, 1024), (2048, 4096), (12, 1024, 512)]
 
 
-@pytest.fixture
-def dump(tmp_path, monkeypatch):
-    """Compiles a step, and returns the folder that holds its PTX and the assembler's reports."""
-
-    def compile(shapes, dtype, **options):
-        monkeypatch.setenv("MOSAIC_GPU_DUMP_TO", str(tmp_path))
-        jax.clear_caches()
-        step = lower(
-            optax_ext.step, optax_ext.adamw(0.1, **options), abstract(shapes, dtype, "h100")
-        )
-        # An option that differs each time keeps the compilation cache from answering.
-        step.compile({"xla_gpu_memory_limit_slop_factor": 100 + hash(tmp_path) % 2**20})
-        return tmp_path
-
-    return compile
+def kernels(shapes, dtype, **options):
+    return gpu_code.kernels(optax_ext.adamw(0.1, **options), shapes, dtype)
 
 
 def access_widths(ptx, verb):
@@ -42,21 +25,24 @@ def access_widths(ptx, verb):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "storage", "bytes_written", "share"),
-    [("float32", {}, 12, 8), ("bfloat16", EIGHT_BYTES, 8, 16), ("bfloat16", FIVE_BYTES, 5, 16)],
+    ("dtype", "storage", "written", "gradient"),
+    [
+        ("float32", {}, {16: 6}, {16: 2}),
+        ("bfloat16", EIGHT_BYTES, {16: 4}, {16: 1}),
+        ("bfloat16", FIVE_BYTES, {16: 1, 8: 3}, {16: 1}),
+    ],
     ids=["float32", "8 bytes", "5 bytes"],
 )
-def test_every_leaf_of_a_launch_moves_16_bytes_at_a_time(
-    dtype, storage, bytes_written, share, dump
-):
-    (ptx,) = (path.read_text() for path in dump(ALIGNED, dtype, **storage).glob("*.ptx"))
-    gradient = 4 if dtype == "float32" else 2
+def test_a_thread_moves_its_8_elements_in_the_widest_accesses(dtype, storage, written, gradient):
+    (kernel,) = kernels(ALIGNED, dtype, **storage)
+    assert kernel.registers <= 96
     scales = 2 * len(ALIGNED) * (storage == FIVE_BYTES)
-    for verb, size, narrow in ("ld", bytes_written + gradient, 12), ("st", bytes_written, 0):
-        widths = access_widths(ptx, verb)
+    for verb, extra, scalars in ("ld", gradient, 12), ("st", {}, 0):
+        widths = access_widths(kernel.ptx, verb)
         # The compiler may share an access between the leaves. Only scalars and scales are narrow.
-        assert widths.count(16) * 16 >= share * size
-        assert len(widths) - widths.count(16) <= narrow + scales
+        for width, count in written.items():
+            assert widths.count(width) >= count + extra.get(width, 0)
+        assert sum(width not in written for width in widths) <= scalars + scales
 
 
 @pytest.mark.parametrize(
@@ -68,33 +54,31 @@ def test_every_leaf_of_a_launch_moves_16_bytes_at_a_time(
     ],
     ids=["float32", "8 bytes", "5 bytes"],
 )
-def test_nothing_spills(dtype, storage, shapes, dump):
-    reports = list(dump(shapes, dtype, amsgrad=True, clip_norm=2.0, **storage).glob("*.ptxas"))
-    assert len(reports) >= 2
-    for report in reports:
-        assert (
-            "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads" in report.read_text()
-        )
-
-
-def tool(package, name):
-    return next(x.locate() for x in importlib.metadata.files(package) if x.name == name)
+def test_nothing_spills(dtype, storage, shapes):
+    found = kernels(shapes, dtype, amsgrad=True, clip_norm=2.0, **storage)
+    assert len(found) >= 2
+    assert not any(kernel.spilled_bytes for kernel in found)
 
 
 @pytest.mark.parametrize(
-    ("storage", "share", "most"),
-    [(EIGHT_BYTES, 16, 65), (FIVE_BYTES, 16, 105), (THREE_BYTES, 16, 90)],
+    ("storage", "most", "most_on_integer_unit"),
+    [(EIGHT_BYTES, 57, 30), (FIVE_BYTES, 100, 56), (THREE_BYTES, 88, 42)],
     ids=["8 bytes", "5 bytes", "3 bytes"],
 )
-def test_instructions_for_each_element(storage, share, most, dump):
-    folder = dump([(8192, 4096)], "bfloat16", **storage)
-    (ptx,), binary = folder.glob("*.ptx"), folder / "kernel.cubin"
-    subprocess.run(
-        [tool("nvidia-cuda-nvcc", "ptxas"), "-arch=sm_90a", ptx, "-o", binary], check=True
-    )
-    listing = subprocess.check_output(
-        [tool("nvidia-cuda-nvdisasm", "nvdisasm"), "-c", binary], text=True
-    )
-    count = len(re.findall(r"/\*[0-9a-f]{4,}\*/ +(?!NOP)\S", listing))
-    print(f"{count / share:.1f} instructions for each element")
-    assert 20 < count / share <= most
+def test_a_tile_is_lean_and_loads_before_it_computes(storage, most, most_on_integer_unit):
+    (kernel,) = kernels([gpu_code.LEAF], "bfloat16", **storage)
+    counts = gpu_code.for_each_element(kernel)
+    assert 20 < counts["all"] <= most
+    assert 10 < counts["integer"] <= most_on_integer_unit
+    assert kernel.registers <= 96
+    assert not kernel.spilled_bytes
+    kinds = {"LD": "l", "LDG": "l", "BAR": "|", "FMUL": "a", "FFMA": "a", "ST": "s", "STG": "s"}
+    order = "".join(kinds.get(name, "") for name in kernel.instructions)
+    assert re.fullmatch(r"\|?l+\|[as]+", order), order
+
+
+def test_no_thread_stores_an_element_before_all_have_read_it():
+    """In a tile of one element, all threads read and write the same address."""
+    (kernel,) = kernels([(3,)], "float32")
+    accesses = re.findall(r"^\s*(?:@\S+ )?(ld(?!\.param)|st|bar)\b", kernel.ptx, re.M)
+    assert re.fullmatch("(bar)?(ld)+bar(st){3}", "".join(accesses))

@@ -16,6 +16,7 @@ import optax_ext
 from benchmarks.compiled import devices
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES, TORCH_STORAGE
 from pallas_kernels import dispatch
+from pallas_kernels.gpu import config
 from pallas_kernels.target import Target
 from pallas_kernels.task import Task, blocks_shape, row_major_strides
 from tests.helpers import assert_identical, assert_same_up_to_ties, random_tree, train
@@ -193,3 +194,12 @@ def test_flat_ragged_and_stacked_steps_hold_on_an_a100():
         command, env=os.environ | {"PTX_CHIP": "a100"}, capture_output=True, text=True
     )
     assert "3 passed" in result.stdout, result.stdout
+
+
+@pytest.mark.parametrize(("name", "share"), [("3 bytes", 16), ("float32, clipped", 2)])
+def test_another_config_gives_other_programs_and_the_same_values(name, share):
+    usual = [kernel.blocks for kernel in prepared(name)[0].kernels]
+    with config.using(config.Config(elements_per_thread=share, ragged_rows=8, most_tasks=1)):
+        program, args, expected = prepared(name)
+    assert sum(kernel.blocks for kernel in program.kernels) != sum(usual)
+    assert_same_up_to_ties(program.compile()(*args), expected)

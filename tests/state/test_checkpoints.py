@@ -13,6 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ext
 from optax_ext import interop
+from optax_ext._src.engine import scalars
+from optax_ext._src.formats import bits
 from tests.helpers import assert_identical, assert_same_up_to_ties, wide
 from tests.state import stored_nnx
 from tests.state.stored_states import FOLDER, OPTIMIZERS, begin, resume, tree
@@ -67,8 +69,25 @@ def test_a_stored_state_opens_and_continues_on_any_backend(name, backend):
         serialization.to_state_dict(stored["saved"]), serialization.msgpack_restore(data)["saved"]
     )
     later = resume(tx, stored["saved"])
-    assert_same_up_to_ties(later["state"], continued_on_xla(name, data)["state"])
-    assert_continues(name, later["params"], stored["later"], start=stored["saved"]["params"])
+    assert_same_up_to_ties(later, continued_on_xla(name, data))
+
+
+@pytest.fixture
+def noise_of_the_releases(monkeypatch):
+    """They drew their noise with another hash. Only XLA's code can be made afresh with it."""
+    monkeypatch.setattr(scalars, "noise_at", bits.scramble)
+    monkeypatch.setenv("OPTAX_EXT_BACKEND", "xla")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
+
+
+@pytest.mark.usefixtures("noise_of_the_releases")
+def test_with_the_same_noise_each_stored_run_continues_as_in_its_release():
+    for name, make in OPTIMIZERS.items():
+        stored = opened(make(), (FOLDER / f"{name}.msgpack").read_bytes())
+        later = resume(make(), stored["saved"])["params"]
+        assert_continues(name, later, stored["later"], start=stored["saved"]["params"])
 
 
 def test_stored_4_bit_codes_mean_what_they_meant_to_their_release():
@@ -89,6 +108,7 @@ def test_a_pickle_of_each_release_holds_the_whole_state(path):
 
 
 @pytest.mark.parametrize("name", stored_nnx.NAMES)
+@pytest.mark.usefixtures("noise_of_the_releases")
 @pytest.mark.every_version
 def test_a_stored_nnx_run_opens_in_each_way_and_continues(name):
     stored = serialization.msgpack_restore((FOLDER / f"nnx_{name}.msgpack").read_bytes())

@@ -48,7 +48,7 @@ class LeafBody:
         format = self.formats.weight
         step = StepScalars.of(scalars, format.working_dtype)
         counter = step.counter(operands, tile) if self.formats.shared_array else None
-        noise = step.noise(operands, tile, counter) if self.noisy else None
+        noise = step.noise(operands, tile) if self.noisy else None
 
         values = dict(operands)
         if PARAM in operands:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._src.engine.scalars import step_key
-from optax_ext._src.formats.bits import round_to, scramble
+from optax_ext._src.formats.bits import noise_at, round_to
 from optax_ext._src.inputs.trees import PyTree
 from pallas_kernels.places import in_device_memory, split_like
 from pallas_kernels.task import row_major_strides, strided_index
@@ -37,4 +37,4 @@ def stochastic_sum(
     weight = in_device_memory(weight)
     index = split_like(strided_index(weight.shape, row_major_strides(weight.shape)), weight)
     exact = weight.astype(jnp.float32) + split_like(step, weight)
-    return round_to(exact, weight.dtype, scramble(index + key)).astype(weight.dtype)
+    return round_to(exact, weight.dtype, noise_at(index + key)).astype(weight.dtype)

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 
 from optax_ext._src.engine import work
 from optax_ext._src.engine.job import Job
@@ -42,6 +43,9 @@ def encoded(formats: Formats, values: Arrays) -> Arrays:
 
     def body(values: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
         wide = {name: x.astype(widened(formats.weight.dtype)) for name, x in values.items()}
+        for slot, format in formats.slots:
+            if format.scale_dtype is not None and not slot.signed:
+                wide[slot.name] = jnp.abs(wide[slot.name])  # These codes would take -0 for a NaN.
         return formats.encode(wide, None, tile, {})
 
     shape = values[formats.slots[0][0].name].shape

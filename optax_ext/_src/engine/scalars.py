@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._src.formats.bits import scramble, stir, stream
+from optax_ext._src.formats.bits import noise_at, scramble, stream
 from pallas_kernels.task import Arrays, Scalars, Tile
 
 T = TypeVar("T")
@@ -75,10 +75,8 @@ class StepScalars(NamedTuple):
         assert self.noise_key is not None
         return (operands[INDEX] if INDEX in operands else tile.index()) + self.noise_key
 
-    def noise(self, operands: Arrays, tile: Tile, counter: jax.Array | None) -> jax.Array:
-        if counter is not None:
-            return stir(counter)
-        return scramble(self._keyed_index(operands, tile))
+    def noise(self, operands: Arrays, tile: Tile) -> jax.Array:
+        return noise_at(self._keyed_index(operands, tile))
 
     def counter(self, operands: Arrays, tile: Tile) -> jax.Array:
         """A number for each element, which grows by one in each step."""

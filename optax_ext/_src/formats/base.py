@@ -16,8 +16,8 @@ class Encoded(NamedTuple):
     stored: jax.Array
     scale: MaybeArray
     """One value for each block, if the format has scales."""
-    value: MaybeArray = None
-    """What `decode` will return, from the formats of slots that can bound another."""
+    bound: MaybeArray = None
+    """For the `encode` of a slot that this one bounds. It is mostly what `decode` will return."""
 
 
 class SlotFormat(Protocol):

@@ -16,6 +16,7 @@ MAGNITUDE = 0x7FFFFFFF
 INFINITY = 0x7F800000
 NAN = 0x7FC00000
 ONE = 127 << MANTISSA
+_GOLDEN = 0x9E3779B1  # A prime near 2 ** 32 over the golden ratio.
 
 Noise = jax.Array | None
 """32 random bits for each element, or None to round to nearest."""
@@ -29,31 +30,55 @@ def from_bits(bits: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
-def _shift_down(x: jax.Array, places: jax.Array | int) -> jax.Array:
+def shift_down(x: jax.Array, places: jax.Array | int) -> jax.Array:
+    """Unlike `>>`, it takes the sign for an ordinary bit."""
     return lax.shift_right_logical(x, jnp.asarray(places, jnp.int32))
 
 
+def lowest_bits(x: jax.Array, dtype: np.dtype) -> jax.Array:
+    """As many as the dtype holds. Compilers drop the shifts, which keep the conversion in range."""
+    others = 32 - 8 * dtype.itemsize
+    return ((x << others) >> others).astype(dtype)
+
+
 def scramble(x: jax.Array) -> jax.Array:
-    """A one-to-one hash of int32 counters, with MurmurHash3's finalising constants."""
+    """A one-to-one hash that makes keys of counters, with MurmurHash3's finalising constants."""
     for places, multiplier in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
-        x = (x ^ _shift_down(x, places)) * wrap_int32(multiplier)
-    return x ^ _shift_down(x, 16)
+        x = (x ^ shift_down(x, places)) * wrap_int32(multiplier)
+    return x ^ shift_down(x, 16)
 
 
-def stir(x: jax.Array) -> jax.Array:
-    """Half the work of `scramble`, for counters that a multiplier has already spread apart."""
-    x *= wrap_int32(0x85EBCA6B)
-    return (x ^ _shift_down(x, 15)) * wrap_int32(0xC2B2AE35)
+def noise_at(keyed_index: jax.Array) -> jax.Array:
+    """Noise from the sum of an element's index and a random key. Use its upper bits.
+
+    This parabola is one-to-one, so each element's noise is uniform. Two elements' noise differs by
+    a multiple of the key, so they are independent, and their rounding errors average out.
+    """
+    return (stream(keyed_index, 1) * 2 + wrap_int32(_GOLDEN)) * keyed_index
 
 
 def stream(noise: jax.Array, number: int) -> jax.Array:
     """One of several streams from one hash: an odd multiplier stirs all its bits into the top."""
-    return noise * wrap_int32(pow(0x9E3779B1, number, 2**32))
+    return noise * wrap_int32(pow(_GOLDEN, number, 2**32))
 
 
 def dither(noise: Noise, places: jax.Array | int) -> jax.Array | int:
     """What to add to an integer so that dropping its lowest `places` bits rounds it."""
-    return 1 << (places - 1) if noise is None else _shift_down(noise, 32 - places)
+    return 1 << (places - 1) if noise is None else shift_down(noise, 32 - places)
+
+
+def from_window(code: jax.Array, *, width: int, origin: jax.Array, step: jax.Array) -> jax.Array:
+    """The bits `origin + code * step`. But 0 is zero, and `width` bits of ones are infinity."""
+    # This float runs from zero to infinity with the codes, and only those two equal their double.
+    end = from_bits(code << (31 - width)) * 2.0 ** (2 ** (8 - width) - 1)
+    return jnp.where(end == end + end, to_bits(end), origin + code * step)
+
+
+def without_nan(x: jax.Array) -> jax.Array:
+    """The bits of a float, with infinity in place of a NaN and of all that has a sign."""
+    bits = to_bits(x)
+    # Compilers make one unsigned minimum of this.
+    return jnp.where((bits >= 0) & (bits < INFINITY), bits, jnp.int32(INFINITY))
 
 
 def largest_finite(bits: jax.Array, tile: Tile) -> jax.Array:

@@ -15,19 +15,21 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from optax_ext._src.formats.base import Encoded, MaybeArray
 from optax_ext._src.formats.bits import (
-    INFINITY,
     MAGNITUDE,
     MANTISSA,
     Noise,
     dither,
     from_bits,
+    from_window,
     largest_finite,
+    lowest_bits,
+    shift_down,
     smallest_positive,
     to_bits,
+    without_nan,
 )
 from pallas_kernels.task import Tile
 
@@ -82,16 +84,15 @@ class LogCodes:
         assert scale is not None
         code = stored.astype(jnp.int32) & (self._top_code + 1)
         origin, dropped = self._window(scale.astype(jnp.int32))
-        bits = tile.spread(origin) + code * tile.spread(1 << dropped)
-        bits = jnp.where(code == 0, jnp.int32(0), bits)
-        bits = jnp.where(code <= self._top_code, bits, jnp.int32(INFINITY))
+        width, step = self._top_code.bit_length(), tile.spread(1 << dropped)
+        bits = from_window(code, width=width, origin=tile.spread(origin), step=step)
         return from_bits(bits | (stored.astype(jnp.int32) & ~MAGNITUDE) if self.signed else bits)
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
-        bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
+        bits = without_nan(jnp.abs(x) if self.signed else x)
         is_mixed = slack = None
         if self.signed:
-            is_mixed = tile.block_max(lax.shift_right_logical(to_bits(x), jnp.int32(31)))
+            is_mixed = tile.block_max(shift_down(to_bits(x), 31))
             # Over many steps, a second moment gains more from a finer grid than one value loses.
             slack = None if noise is None else (1 - is_mixed) * _SLACK
         scale = self._scale(bits, tile, bound, slack)
@@ -100,16 +101,16 @@ class LogCodes:
         lowest = origin + spacing
         # Subtracting the dither and rounding up is as fair as adding it and rounding down.
         value = jnp.maximum((bits + (spacing - 1) - dither(noise, dropped)) & -spacing, lowest)
-        code = jnp.minimum(lax.shift_right_logical(value - origin, dropped), self._top_code + 1)
         is_zero = bits == 0
         if bound is not None or is_mixed is not None:
             # Zero is harmless then, so round between it and the lowest code.
             gap = lowest if is_mixed is None else lowest * tile.spread(is_mixed)
             share = jnp.asarray(dither(noise, 16), jnp.float32) * 2.0**-16
             is_zero |= from_bits(bits) <= from_bits(jnp.maximum(gap, 0)) * share
-        code = jnp.where(is_zero, jnp.int32(0), code)
+        value = jnp.where(is_zero, jnp.int32(0), value)
+        code = jnp.minimum(shift_down(value - origin, dropped), self._top_code + 1)
+        code = jnp.minimum(code, value)  # The bits of any value but zero exceed all codes.
         scale = scale.astype(self.scale_dtype)
         if self.signed:
             return Encoded((code | ((to_bits(x) >> 24) & -128)).astype(self.dtype), scale)
-        value = from_bits(jnp.where(is_zero, jnp.int32(0), value))
-        return Encoded(((code ^ 128) - 128).astype(self.dtype), scale, value)
+        return Encoded(lowest_bits(code, self.dtype), scale, from_bits(value))

@@ -10,7 +10,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._src.formats.bits import NAN, Noise, dither, from_bits, straight_through, to_bits
+from optax_ext._src.formats.bits import (
+    NAN,
+    Noise,
+    dither,
+    from_bits,
+    lowest_bits,
+    straight_through,
+    to_bits,
+)
 
 
 @straight_through
@@ -44,6 +52,7 @@ class MasterBits:
         """The weight, as a float32, and what is stored beside it."""
         bits = jnp.where(exact == exact, to_bits(exact), jnp.int32(NAN))
         if self._dropped:
-            bits = (bits + dither(noise, self._dropped)) & -(1 << self._dropped)
+            bits += dither(noise, self._dropped)
         nearest = (bits + 0x8000) & -0x10000
-        return _with_bits(exact, nearest), ((bits - nearest) >> self._dropped).astype(self.dtype)
+        # Read with a sign, the lower half is the distance from the nearest.
+        return _with_bits(exact, nearest), lowest_bits(bits >> self._dropped, self.dtype)

@@ -11,16 +11,17 @@ import jax.numpy as jnp
 from optax_ext._src.formats.base import Encoded, MaybeArray
 from optax_ext._src.formats.bits import (
     INFINITY,
-    MAGNITUDE,
     MANTISSA,
     ONE,
     Noise,
     dither,
     from_bits,
+    from_window,
     largest_finite,
     near_root,
     smallest_positive,
     to_bits,
+    without_nan,
 )
 from pallas_kernels.task import Tile, wrap_int32
 
@@ -36,6 +37,9 @@ logarithm of `nu` decay at its true rate, and the second then gives a steady ste
 _MOST_STEPS = 7
 _QUARTER = MANTISSA - 2
 _SHIFT = 192.0  # A sum with this has its whole part from bit 16 on, in two's complement.
+_NIBBLE_FLOAT = 19  # A float of this exponent has its whole part from bit 4 on.
+_SHRINK = 40  # Octaves, which bring any ratio that a scale can reach below 2.
+_OVER_ROOT_OF_ZERO = ONE + ((64 - _SHRINK) << MANTISSA)
 
 
 def _even_dither(counter: jax.Array, places: jax.Array, tile: Tile) -> jax.Array:
@@ -52,7 +56,7 @@ def _even_dither(counter: jax.Array, places: jax.Array, tile: Tile) -> jax.Array
 
     uniform = (counter * by_width(_NARROW_TURN, _WIDE_TURN)) >> (32 - MANTISSA + 5)
     up, down = by_width(_NARROW_UP_SLOPE, 4 * _DOWN_SLOPE), by_width(_DOWN_SLOPE, 4 * _DOWN_SLOPE)
-    return (uniform * jnp.where(uniform < 0, up, down)) & tile.spread((1 << places) - 1)
+    return jnp.where(uniform < 0, uniform * up + tile.spread(1 << places), uniform * down)
 
 
 def _window(scale: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -81,9 +85,8 @@ class OctaveCodes:
         assert scale is not None
         code = stored.astype(jnp.int32) & 15
         origin, places = _window(scale.astype(jnp.int32))
-        bits = tile.spread(origin) + code * tile.spread(1 << places)
-        bits = jnp.where(code == 0, jnp.int32(0), bits)
-        return from_bits(jnp.where(code > _TOP, jnp.int32(INFINITY), bits))
+        step = tile.spread(1 << places)
+        return from_bits(from_window(code, width=4, origin=tile.spread(origin), step=step))
 
     def _scale(self, bits: jax.Array, tile: Tile, mu: jax.Array) -> jax.Array:
         top = jnp.clip(((largest_finite(bits, tile) - 1) >> MANTISSA) + 1, _TOP, 254)
@@ -93,16 +96,17 @@ class OctaveCodes:
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         assert bound is not None
-        bits = jnp.minimum(to_bits(x) & MAGNITUDE, INFINITY)
+        bits = without_nan(x)
         scale = self._scale(bits, tile, bound)
         origin, places = _window(scale)
-        half = tile.spread(1 << (places - 1))
-        nudge = half if noise is None else _even_dither(noise, places, tile)
-        origin = tile.spread(origin)
-        code = jnp.clip((bits - origin + nudge) >> tile.spread(places), 1, _TOP + 1)
-        value = jnp.where(code > _TOP, bits, origin + code * tile.spread(1 << places))
-        # Zero stays zero. Its mu is then too small for the value to matter as its bound.
-        return Encoded(jnp.minimum(code, bits), scale.astype(self.scale_dtype), from_bits(value))
+        half = 1 << (places - 1)
+        nudge = tile.spread(half) if noise is None else _even_dither(noise, places, tile)
+        steps = jnp.maximum((bits - tile.spread(origin) + nudge) >> tile.spread(places), 1)
+        # Zero stays zero. Its mu is then too small for its bound to matter.
+        code = jnp.minimum(jnp.minimum(steps, bits), _TOP + 1)
+        # A root halves the exponent. Infinity lies on both grids, so it needs no case of its own.
+        over_root = tile.spread(_OVER_ROOT_OF_ZERO - (origin >> 1)) + steps * tile.spread(-half)
+        return Encoded(code, scale.astype(self.scale_dtype), from_bits(over_root & INFINITY))
 
 
 def _spacing(scale: jax.Array) -> jax.Array:
@@ -133,11 +137,18 @@ class StepCodes:
     ) -> jax.Array:
         assert scale is not None
         spacing = near_root(bound) + tile.spread(_spacing(scale.astype(jnp.int32)) - ONE)
-        return (stored.astype(jnp.int32) >> 4).astype(jnp.float32) * from_bits(spacing)
+        byte = stored.astype(jnp.int32) & 0xFF
+        # The byte becomes the end of a float. Flipping the code's sign bit adds 8 to it.
+        raised = (byte ^ (ONE + (_NIBBLE_FLOAT << MANTISSA) + 0x80)) - (byte & 15)
+        return (from_bits(raised) - (2.0**_NIBBLE_FLOAT + 8)) * from_bits(spacing)
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
-        ratio = x * from_bits(2 * ONE - near_root(bound))
-        scale = _scale_for(from_bits(largest_finite(to_bits(ratio) & MAGNITUDE, tile)))
-        steps = ratio * from_bits(tile.spread(to_bits(1 / from_bits(_spacing(scale)))))
+        """`bound` comes from `OctaveCodes.encode`, and is `2 ** -_SHRINK / near_root(nu)`."""
+        assert bound is not None
+        ratio = x * bound
+        # The shift drops the sign. It makes 2 and more negative, so infinity and NaN lose.
+        largest = from_bits(jnp.maximum(tile.block_max(to_bits(ratio) << 1), 0) >> 1)
+        scale = _scale_for(largest * 2.0**_SHRINK)
+        steps = ratio * from_bits(tile.spread(to_bits(2.0**_SHRINK / from_bits(_spacing(scale)))))
         rounded = to_bits(steps + _SHIFT) + dither(noise, 16)
         return Encoded(((rounded << 12) >> 24) & -16, scale.astype(self.scale_dtype))

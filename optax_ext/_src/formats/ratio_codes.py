@@ -11,6 +11,7 @@ import jax.numpy as jnp
 
 from optax_ext._src.formats.base import Encoded, MaybeArray
 from optax_ext._src.formats.bits import (
+    INFINITY,
     MAGNITUDE,
     MANTISSA,
     ONE,
@@ -18,7 +19,9 @@ from optax_ext._src.formats.bits import (
     dither,
     from_bits,
     largest_finite,
+    lowest_bits,
     near_root,
+    shift_down,
     to_bits,
 )
 from pallas_kernels.task import Tile
@@ -26,7 +29,7 @@ from pallas_kernels.task import Tile
 _DROPPED = MANTISSA - 5  # A sign, 2 exponent bits and 5 mantissa bits.
 _HEADROOM = 2 << MANTISSA  # A block's largest ratio is scaled into [4, 8).
 _TWO = ONE + (1 << MANTISSA)  # Codes count from here, as it has no bit in common with them.
-_NOT_FINITE = -128
+_NOT_FINITE = 128  # With either sign, its byte is -128.
 _WIDEST_SCALE = 100
 
 
@@ -40,22 +43,24 @@ class RatioCodes:
     ) -> jax.Array:
         assert scale is not None
         code = stored.astype(jnp.int32)
-        normal = from_bits((jnp.abs(code) << _DROPPED) + (ONE - (1 << MANTISSA)))
+        # A float from 1 to 16, times 2 ** 124, which makes the last code infinite.
+        huge = from_bits((jnp.abs(code) << _DROPPED) + (INFINITY - (_NOT_FINITE << _DROPPED)))
+        # The smaller of that float less 1 and its half. In this form, infinity gives NaN.
+        size = (huge * (3 * 2.0**-126) - 0.5) - jnp.abs(huge * 2.0**-126 - 0.5)
         factor = from_bits(tile.spread((scale.astype(jnp.int32) << MANTISSA) + (ONE - _HEADROOM)))
         signed_unit = from_bits(near_root(bound) | (code & ~MAGNITUDE))
-        x = jnp.minimum(normal * (2 * factor) - factor, normal * factor) * signed_unit
-        return jnp.where(code == _NOT_FINITE, jnp.float32(jnp.nan), x)
+        return size * factor * signed_unit
 
     def encode(self, x: jax.Array, noise: Noise, tile: Tile, bound: MaybeArray) -> Encoded:
         ratio = jnp.abs(x) * from_bits(2 * ONE - near_root(bound))
-        # One step is added so that rounding up cannot leave the codes.
-        largest = largest_finite(to_bits(ratio), tile) + (1 << _DROPPED)
+        # The largest dither is added, so that rounding up cannot leave the codes.
+        largest = largest_finite(to_bits(ratio), tile) + ((1 << _DROPPED) - 1)
         scale = jnp.maximum((largest - ONE) >> MANTISSA, -_WIDEST_SCALE)
 
         size = ratio * from_bits(tile.spread((_TWO + _HEADROOM) - (scale << MANTISSA)))
         # Below 2 the codes are evenly spaced, like subnormals.
         lifted = size + from_bits(jnp.maximum(to_bits(size), _TWO))
-        code = (to_bits(lifted) - _TWO + dither(noise, _DROPPED)) >> _DROPPED
+        code = shift_down(to_bits(lifted) + dither(noise, _DROPPED), _DROPPED)
+        code = jnp.minimum(code, (_TWO >> _DROPPED) + _NOT_FINITE)
         code = jnp.where(to_bits(x) < 0, -code, code)
-        code = jnp.where(ratio < jnp.inf, code, jnp.int32(_NOT_FINITE))
-        return Encoded(code.astype(self.dtype), scale.astype(self.scale_dtype))
+        return Encoded(lowest_bits(code, self.dtype), scale.astype(self.scale_dtype))

@@ -79,17 +79,17 @@ class Formats:
     ) -> Arrays:
         """The values, with stored arrays in place of those that are slots."""
         stored = dict(values)
-        as_stored: dict[str | None, MaybeArray] = {}
+        bounds: dict[str | None, MaybeArray] = {}
         for number, (slot, format) in enumerate(self.slots, 1):
             if slot.name not in values:
                 continue
             own_noise = None if noise is None or slot.is_maximum else stream(noise, number)
-            bound = as_stored.get(slot.bounded_by, scalars.get(slot.added_to or ""))
+            bound = bounds.get(slot.bounded_by, scalars.get(slot.added_to or ""))
             if isinstance(format, OctaveCodes):
                 own_noise, bound = counter, values[self.slots[-1][0].name]
             encoded = format.encode(values[slot.name], own_noise, tile, bound)
             stored[slot.name] = encoded.stored
-            as_stored[slot.name] = encoded.value
+            bounds[slot.name] = encoded.bound
             if encoded.scale is not None:
                 stored[scale_name(slot.name)] = encoded.scale
         if self.shared_array:

@@ -30,6 +30,10 @@ def _is_simple(equation: Equation) -> bool:
     return equation.name in {*_SIMPLE, "jit"} or not any(aval.ndim for aval in equation.avals)
 
 
+def _is_simple_scalar(equation: Equation) -> bool:
+    return equation.name in _SIMPLE and not equation.avals[0].ndim
+
+
 def _is_worth_opening(call: Equation) -> bool:
     """One with several results may be a whole jitted update."""
     return call.name == "jit" and (len(call.avals) > 1 or all(map(_is_simple, call.walk())))
@@ -71,7 +75,7 @@ class UpdateGraph:
         self.weights = weights
         self.gradients = gradients
         self.graph = Graph(
-            self._update, grads, state, params, opens=_is_worth_opening, shares=_SIMPLE
+            self._update, grads, state, params, opens=_is_worth_opening, shares=_is_simple_scalar
         )
         self.grads, self.old_state, self.params = self.graph.inputs
         self.updates, self.new_state, self.rates = self.graph.outputs

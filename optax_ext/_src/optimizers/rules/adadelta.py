@@ -7,7 +7,6 @@ import jax
 from optax_ext._src.formats.base import Slot
 from optax_ext._src.optimizers.rules.base import Arithmetic, Rule, average_square
 from optax_ext.states import AdadeltaState
-from pallas_kernels.derivatives import root
 from pallas_kernels.task import Arrays, Scalars
 
 
@@ -26,7 +25,7 @@ class Adadelta(Rule):
     ) -> tuple[jax.Array, Arrays]:
         e_g = average_square(slots["e_g"], grad, scalars, "rho", ops)
         direction = ops.divide(
-            grad * root(slots["e_x"] + scalars["eps"]), root(e_g + scalars["eps"])
+            grad * ops.root(slots["e_x"] + scalars["eps"]), ops.root(e_g + scalars["eps"])
         )
         e_x = average_square(slots["e_x"], direction, scalars, "rho", ops)
         return direction, {"e_g": e_g, "e_x": e_x}

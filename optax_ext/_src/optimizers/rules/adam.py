@@ -10,7 +10,6 @@ import jax.numpy as jnp
 from optax_ext._src.formats.base import Slot
 from optax_ext._src.optimizers.rules.base import Arithmetic, Rule, average, average_square
 from optax_ext.states import AdamState
-from pallas_kernels.derivatives import root
 from pallas_kernels.task import Arrays, Scalars
 
 _LARGEST_B1_IN_4_BITS = 0.951  # With a longer memory, the rounding errors in mu outgrow mu itself.
@@ -107,7 +106,7 @@ class Adam(Rule):
         if self.amsgrad:
             nu = nu * scalars["unbias_nu"] if self._corrects_before_maximum else nu
             nu = new["nu_max"] = jnp.maximum(slots["nu_max"], nu)
-        size = root(nu + scalars["eps_root"] if "eps_root" in scalars else nu)
+        size = ops.root(nu + scalars["eps_root"] if "eps_root" in scalars else nu)
         numerator = mu * scalars["mu_weight"]
         if self.nesterov:
             numerator += grad * scalars["grad_weight"]

@@ -17,6 +17,7 @@ class Arithmetic(NamedTuple):
     """For a complex leaf, this may add up the products of the two parts."""
     divide: Callable[[jax.Array, jax.Array], jax.Array]
     """Quicker than `/`, for a divisor of moderate size, such as a root."""
+    root: Callable[[jax.Array], jax.Array]
 
 
 class Rule:

@@ -46,7 +46,8 @@ class RuleMaths:
         if DECAY in scalars and not self.decoupled:
             grad += decay_of(values[PARAM], scalars, keeps_infinities=self.keeps_infinities)
         slots = {slot.name: values[slot.name].astype(grad.dtype) for slot in self.rule.slots}
-        change, slots = self.rule.direction(grad, slots, scalars, Arithmetic(product, tile.divide))
+        ops = Arithmetic(product=product, divide=tile.divide, root=tile.root)
+        change, slots = self.rule.direction(grad, slots, scalars, ops)
         if DECAY in scalars and self.decoupled:
             change += decay_of(values[PARAM], scalars, keeps_infinities=self.keeps_infinities)
         return slots | {UPDATE: step_along(change, scalars) if RATE in scalars else change}

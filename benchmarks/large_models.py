@@ -26,7 +26,7 @@ from benchmarks.compiled import (
 )
 from benchmarks.machine import RESULTS, describe
 from benchmarks.models import LAYOUTS_OF_7B, LLAMA_70B, LLAMAS, Model
-from benchmarks.offloaded import host_bytes, offloaded_init, offloaded_step
+from benchmarks.offloaded import fetches_in_loops, host_bytes, offloaded_init, offloaded_step
 from benchmarks.optax_factories import clipped
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
 
@@ -109,6 +109,7 @@ def main() -> None:
             "peak_gigabytes": round(peak_bytes(compiled) / 1e9, 1),
             "host_gigabytes": round(host_bytes(compiled) / 1e9, 1),
             "kernels": len(kernels(compiled)),
+            "fetches_in_loops": fetches_in_loops(compiled),
         }
         print(name, report[name], flush=True)
     (RESULTS / "large_models.json").write_text(json.dumps(report, indent=1) + "\n")

@@ -92,10 +92,17 @@ class _OnAxis1(llama.Llama):
         return super().through_layers(x, jax.tree.map(lambda x: jnp.moveaxis(x, 1, 0), layers))
 
 
-def _llama(*, layers: int, width: int, mlp_width: int, kind: Any = llama.Llama) -> Model:
-    """With 32,000 words, on 1024 tokens."""
+def llama_of(
+    *,
+    layers: int,
+    width: int,
+    mlp_width: int,
+    words: int = 32000,
+    tokens: int = 1024,
+    kind: Any = llama.Llama,
+) -> Model:
     model = kind(
-        words=32000,
+        words=words,
         layers=layers,
         width=width,
         mlp_width=mlp_width,
@@ -104,22 +111,22 @@ def _llama(*, layers: int, width: int, mlp_width: int, kind: Any = llama.Llama) 
         head_width=128,
         frequencies=tuple(llama.rotary_frequencies(128)),
     )
-    return Model(model.shapes, jax.ShapeDtypeStruct((1, 1025), jnp.int32), model.loss)
+    return Model(model.shapes, jax.ShapeDtypeStruct((1, tokens + 1), jnp.int32), model.loss)
 
 
 LLAMAS = {
-    "7B": _llama(layers=32, width=4096, mlp_width=11008),
-    "13B": _llama(layers=40, width=5120, mlp_width=13824),
+    "7B": llama_of(layers=32, width=4096, mlp_width=11008),
+    "13B": llama_of(layers=40, width=5120, mlp_width=13824),
 }
 LAYOUTS_OF_7B = {
-    name: _llama(layers=32, width=4096, mlp_width=11008, kind=kind)
+    name: llama_of(layers=32, width=4096, mlp_width=11008, kind=kind)
     for name, kind in {
         "a Python loop": functools.partial(llama.Llama, is_looped=True),
         "regrouped into fours": _InFours,
         "stacked on axis 1": _OnAxis1,
     }.items()
 }
-LLAMA_70B = _llama(layers=80, width=8192, mlp_width=24576)
+LLAMA_70B = llama_of(layers=80, width=8192, mlp_width=24576)
 MODELS = {
     "matrices": Model(
         [(4096, 8192)] * 6, jax.ShapeDtypeStruct((256, 4096), jnp.bfloat16), _matrices_loss

@@ -1,12 +1,13 @@
 """Compiles steps whose arrays lie in the host memory of an H100 that is not there."""
 
+import re
 from typing import Any
 from unittest import mock
 
 import jax
 
 import optax_ext
-from benchmarks.compiled import devices, parameters, update_and_apply
+from benchmarks.compiled import devices, kernels, parameters, update_and_apply
 from benchmarks.models import Model
 
 
@@ -61,6 +62,23 @@ def offloaded_step(tx: Any, model: Model, *, early: bool, weights_on_host: bool 
 def offloaded_init(tx: Any, model: Model) -> Any:
     params, state = _types(tx, model, weights_on_host=True)
     return compiled(tx.init, params, results=state)
+
+
+def fetches_in_loops(program: Any) -> dict[str, int]:
+    """How many there are, and how many have a product or our kernel between start and end."""
+    text, ours = program.as_text(), kernels(program)
+    overlaps: dict[str, bool] = {}
+    for name in re.findall(r"body=%([\w.-]+)", text):
+        in_flight = set()
+        for line in re.search(rf"^%{re.escape(name)} .*?^}}", text, re.M | re.S)[0].splitlines():
+            if start := re.match(r" *%(dynamic-slice-start\S*) = \(\(\S*S\(5\)", line):
+                in_flight.add(start[1])
+                overlaps[start[1]] = False
+            elif end := re.search(r"-done\(%(\S+)\)", line):
+                in_flight.discard(end[1])
+            elif line in ours or re.search("cublas|gemm", line):
+                overlaps |= dict.fromkeys(in_flight, True)
+    return {"all": len(overlaps), "overlapping": sum(overlaps.values())}
 
 
 def host_bytes(program: Any) -> int:

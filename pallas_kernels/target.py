@@ -39,5 +39,6 @@ class Target:
 def _gpu_platform(device: Any) -> str:
     """JAX calls CUDA, ROCm and oneAPI devices "gpu" alike. Their runtime's version tells."""
     runtime = getattr(getattr(device, "client", None), "platform_version", "")
-    maker = re.search("cuda|rocm|oneapi", runtime.lower())
+    # A client that only compiles may name the chip instead, as under JAX 0.11.2.
+    maker = re.search("cuda|rocm|oneapi", runtime.lower().replace("nvidia", "cuda"))
     return maker[0] if maker else "this GPU"

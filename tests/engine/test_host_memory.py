@@ -12,8 +12,8 @@ from jax.experimental.compute_on import compute_on
 
 import optax_ext
 from benchmarks.compiled import abstract, kernels, lower, peak_bytes, update_and_apply
-from benchmarks.models import Model
-from benchmarks.offloaded import host_bytes, offloaded_init, offloaded_step
+from benchmarks.models import Model, llama_of
+from benchmarks.offloaded import fetches_in_loops, host_bytes, offloaded_init, offloaded_step
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
 from tests.helpers import assert_same_up_to_ties, memory, on_host, random_tree
 
@@ -212,6 +212,14 @@ def test_an_h100_holds_a_few_layers_and_the_host_no_copy(name, build, on_device,
     assert kernels(program)
     assert peak_bytes(program) < on_device * LAYERS * WIDTH**2
     assert host_bytes(program) < stored * LAYERS * WIDTH**2
+
+
+@pytest.mark.usefixtures("compiler")
+def test_each_fetch_of_the_next_layer_overlaps_this_layers_work():
+    model = llama_of(layers=8, width=512, mlp_width=1024, words=512, tokens=128)
+    program = offloaded_step(OPTIMIZERS["3 bytes"], model, early=True, weights_on_host=True)
+    # Each of 9 weights in the forward scan, and then again with its 3 arrays of state.
+    assert fetches_in_loops(program) == {"all": 9 * 5, "overlapping": 9 * 5}
 
 
 @pytest.mark.usefixtures("compiler")

@@ -331,6 +331,14 @@ def test_auto_takes_xla_on_other_gpus(runtime, capability):
     assert Request().choose(task, {}, Target.of_device(device, partitioned=False)).backend == "xla"
 
 
+@pytest.mark.parametrize("runtime", ["PJRT C API\ncuda 13000", "PJRT C API\nNVIDIA H100 80GB HBM3"])
+def test_a_cuda_device_is_known_by_its_runtime_or_its_chip(runtime):
+    device = types.SimpleNamespace(
+        platform="gpu", client=types.SimpleNamespace(platform_version=runtime)
+    )
+    assert Target.of_device(device, partitioned=False).platform == "cuda"
+
+
 def test_tracing_is_linear_in_the_number_of_leaves(monkeypatch):
     def values_looked_at(leaves):
         made, init = [], tracers._Inner.__init__

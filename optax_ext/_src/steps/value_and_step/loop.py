@@ -15,6 +15,7 @@ from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.layering import Layering, rounds_and_next
 from optax_ext._src.inputs.trees import PyTree, is_inexact
 from optax_ext._src.steps.value_and_step.plan import LoopPlan
+from optax_ext._src.steps.value_and_step.prefetch import Prefetch
 from optax_ext._src.steps.value_and_step.uses import Batch, Use, values_of
 from optax_ext._src.steps.value_and_step.view import View, from_scan, into_scan
 from pallas_kernels.places import any_on_host, fenced, is_on_host
@@ -60,27 +61,23 @@ def _round_job(
     return layering.part(dataclasses.replace(job, arrays=arrays), round).cut_out(layering)
 
 
-def _update_round(
-    round: jax.Array,
-    gradients: Mapping[Node, jax.Array],
-    stored: Mapping[Use, Arrays],
-    *,
-    fetched: Fetched,
-    after: Sequence[jax.Array],
+def _updated(
+    jobs: Mapping[Use, Job], round: jax.Array, *, after: Sequence[jax.Array]
 ) -> list[Arrays]:
-    """The stacks of each job, with this round's part updated."""
-    written = dict(stored)
+    """The results of each of the round's jobs."""
+    results: dict[Use, Arrays] = {}
     floats = [x for x in after if is_inexact(x) and not jax.typeof(x).sharding.mesh.explicit_axes]
-    for batch, uses in _by_batch(list(stored)).items():
-        jobs = [_round_job(x, gradients[x.path[-1]], stored[x], fetched, round) for x in uses]
+    for batch, uses in _by_batch(list(jobs)).items():
         scalars = values_of(batch.scalars).of_jobs([use.number for use in uses])
-        results = work.run(jobs, scalars._replace(layer=round), batch.request, after=floats)
-        for use, job, own in zip(uses, jobs, results, strict=True):
-            assert job.layering is not None
-            written[use] = (
-                job.layering.with_part(stored[use], own, round) if job.is_cut_out else own
-            )
-    return list(written.values())
+        own = [jobs[use] for use in uses]
+        written = work.run(own, scalars._replace(layer=round), batch.request, after=floats)
+        results.update(zip(uses, written, strict=True))
+    return [results[use] for use in jobs]
+
+
+def _in_stacks(job: Job, stacks: Arrays, results: Arrays, round: jax.Array) -> Arrays:
+    assert job.layering is not None
+    return job.layering.with_part(stacks, results, round) if job.is_cut_out else results
 
 
 class Loop:
@@ -121,7 +118,7 @@ class Loop:
             # A layer is read before it is updated. Read from the old array, it would cost a copy.
             current = dict(zip(jax.tree.leaves(overwritten), jax.tree.leaves(arrays), strict=True))
             fetched = dict(zip(on_host, ahead, strict=True))
-            ahead = [own.part(current.get(x, x.value), following) for x, own in on_host]
+            prefetch = Prefetch([(current.get(x, x.value), own) for x, own in on_host], following)
 
             def sliced_from(node: Node) -> jax.Array:
                 if (view := sliced[node]) is None:
@@ -132,18 +129,30 @@ class Loop:
                     return view.along(fetched[key])[0]
                 return view.along(layering.part(current.get(stored, stored.value), round))[0]
 
-            slices = map(sliced_from, inputs[scan.constants + scan.carries :])
-            outputs = scan.body(*constants, *carry, *slices)
-            carry = list(outputs[: scan.carries])
-            stacked = [outputs[node.position] for node in kept]
-            grads = [x.along(outputs[x.nodes[0].position][None]) for x in gradient_views.values()]
+            slices = list(map(sliced_from, inputs[scan.constants + scan.carries :]))
 
+            def run_layer() -> PyTree:
+                outputs = scan.body(*constants, *carry, *slices)
+                stacked = [outputs[node.position] for node in kept]
+                grads = [
+                    x.along(outputs[x.nodes[0].position][None]) for x in gradient_views.values()
+                ]
+                return list(outputs[: scan.carries]), stacked, grads
+
+            carry, stacked, grads = prefetch.beside(run_layer, is_followed_by_update=bool(updates))
             # Without the barrier, XLA may read a weight after its update, and so has to copy it.
-            carry, stacked, grads, arrays, ahead = fenced((carry, stacked, grads, arrays, ahead))
+            carry, stacked, grads, arrays = fenced((carry, stacked, grads, arrays))
             gradients = dict(zip(gradient_views, grads, strict=True))
-            stored = dict(zip(updates, arrays, strict=True))
-            after = *carry, *stacked, *grads
-            arrays = _update_round(round, gradients, stored, fetched=fetched, after=after)
+            jobs = {
+                use: _round_job(use, gradients[use.path[-1]], stacks, fetched, round)
+                for use, stacks in zip(updates, arrays, strict=True)
+            }
+            results, ahead = prefetch.finish(
+                _updated(jobs, round, after=(*carry, *stacked, *grads))
+            )
+            arrays = [
+                _in_stacks(*x, round) for x in zip(jobs.values(), arrays, results, strict=True)
+            ]
             return (carry, arrays, ahead), (stacked, _read_round(readings, gradients))
 
         rounds, is_reversed = scan.options["length"], scan.options["reverse"]

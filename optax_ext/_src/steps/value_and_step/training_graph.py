@@ -1,24 +1,25 @@
 """The backward pass and the ordinary step as one graph, with its scans and its jobs in sight."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from optax_ext._src.inputs.trees import PyTree, Tree
+from optax_ext._src.steps.value_and_step.remat import RematGraph
 from optax_ext._src.steps.value_and_step.view import THROUGH_VIEWS, into_scan
-from pallas_kernels.places import fenced, in_device_memory
+from pallas_kernels.places import in_device_memory
 from pallas_kernels.tracing import primitive
-from pallas_kernels.tracing.graph import Graph, Node, Operation
+from pallas_kernels.tracing.graph import Node, Operation
 from pallas_kernels.tracing.jaxprs import Equation
 
 _LARGEST_CLOSED_CALL = 0.1
 """As a share of all gradients' elements. Within a closed call, they seem to appear at once."""
 
 
-class TrainingGraph(Graph):
+class TrainingGraph(RematGraph):
     """`loss` takes the parameters, and `update` their gradients.
 
     The backward pass starts from `seed`, which is 1. A second one can start from another 1.
@@ -60,19 +61,8 @@ class TrainingGraph(Graph):
         sizes = [x.size for x in call.avals]
         return sum(sizes) - max(sizes, default=0) > _LARGEST_CLOSED_CALL * self._elements
 
-    def open(self, call: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
-        """Like `jax.checkpoint` itself, keeps XLA from reusing what is to be computed again."""
-        if call.params.get("prevent_cse") and call.params.get("differentiated"):
-            computed = list(dict.fromkeys(x for x in inputs if x.maker and not into_scan(x)))
-            barrier = Equation(
-                name="optimization_barrier",
-                params={},
-                avals=[x.aval for x in computed],
-                run=lambda *values: fenced(values),
-            )
-            behind = dict(zip(computed, self.append(barrier, computed), strict=True))
-            inputs = [behind.get(x, x) for x in inputs]
-        return super().open(call, inputs)
+    def belongs_behind_barrier(self, node: Node) -> bool:
+        return node.maker is not None and not into_scan(node)
 
     @functools.cached_property
     def backward(self) -> set[Operation]:

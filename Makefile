@@ -17,7 +17,7 @@ create = $(if $(UV),$(UV) venv --quiet --python $(PYTHON),$(PYTHON) -m venv) $(1
 install = $(if $(UV),$(UV) pip install --python $(1),$(1)/bin/python -m pip install) --quiet
 
 .PHONY: demo finetune finetune-tunix test test-deep test-arm test-trainers $(TRAINERS:%=test-%)
-.PHONY: benchmark lint reference constraints
+.PHONY: report lint reference constraints
 
 demo: $(VENV)/.examples
 	$(VENV)/bin/python examples/train_lm.py $(ARGS)
@@ -47,8 +47,15 @@ $(TRAINERS:%=test-%): test-%: $(VENV)-%/.installed
 	$(VENV)-$*/bin/python -m pytest -q -p no:cacheprovider $(ARGS) tests/trainers/test_$*.py \
 		tests/engine/test_plain_update.py::test_the_kernel_writes_the_weight_in_place_and_no_update
 
-benchmark: $(VENV)/.benchmark
-	$(VENV)/bin/python -m benchmarks.speed $(ARGS)
+# A Python that has JAX and Optax already runs it as it is. Else it gets an environment, with
+# JAX for CUDA if the machine has an NVIDIA driver.
+report:
+	@if $(PYTHON) -c 'import jax, optax' 2>/dev/null; then \
+		$(PYTHON) -m benchmarks.report $(ARGS); \
+	else \
+		$(MAKE) $(VENV)/.benchmark $(if $(WITH),,$(if $(shell command -v nvidia-smi),WITH='-e ".[cuda]"')) && \
+		$(VENV)/bin/python -m benchmarks.report $(ARGS); \
+	fi
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .

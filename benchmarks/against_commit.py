@@ -20,9 +20,9 @@ import numpy as np
 
 import optax_ext
 from benchmarks import cpu_code, trees
-from benchmarks.cases import RATE, RULES, random_arrays
-from benchmarks.contenders import JaxContender, TorchContender, interleave
+from benchmarks.contenders import JaxContender, TorchContender, interleave, made_ready, types
 from benchmarks.machine import RESULTS, describe
+from benchmarks.report.optimizers import RATE, RULES
 from benchmarks.storage import COMPACT, TORCH_STORAGE
 
 ROUNDS = 21
@@ -54,15 +54,16 @@ def keep_to_avx2() -> None:
 
 def measure(other: Any, storage: dict[str, Any]) -> dict[str, Any]:
     dtype = "bfloat16" if storage else "float32"
-    arrays = random_arrays(trees.GPT2, dtype)
+    params = types(trees.GPT2, dtype)
     contenders: dict[str, Any] = {}
     for who, library in {"other": other, "this": optax_ext}.items():
         tx = library.adamw(RATE, **storage)
-        contenders[who] = JaxContender(tx.init, functools.partial(library.step, tx), *arrays)
-        contenders[who].run(3)
+        contenders[who] = JaxContender(tx.init, functools.partial(library.step, tx), params, params)
+    for contender in made_ready(contenders).values():
+        contender.run(3)
     is_identical = all(map(np.array_equal, *(x.params for x in contenders.values())))
     if storage not in COMPACT.values():
-        contenders["torch"] = TorchContender(*RULES["AdamW"][2:], *arrays)
+        contenders |= made_ready({"torch": TorchContender(RULES["AdamW"].torch, params)})
     seconds = interleave(contenders, ROUNDS)
     own = seconds.pop("this")
     (signature,) = cpu_code.signatures(optax_ext.adamw(RATE, **storage), dtype)

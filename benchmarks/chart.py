@@ -9,25 +9,6 @@ import numpy as np
 from matplotlib.figure import Figure
 
 
-def _speed(report: dict[str, Any]) -> Figure:
-    cases = report["cases"]
-    figure = Figure((9, 1.5 + 0.42 * len(cases)), layout="constrained")
-    axes = figure.subplots()
-    for offset, who, colour in ((-0.2, "optax_ext", "tab:blue"), (0.2, "torch", "tab:orange")):
-        rows = [i for i, case in enumerate(cases) if who in case["runs"]]
-        speeds = [1 / cases[i]["runs"][who]["time_vs_optax"] for i in rows]
-        bars = axes.barh(np.array(rows) + offset, speeds, 0.4, label=who, color=colour)
-        axes.bar_label(bars, fmt="%.2f", padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=1, label="optax")
-    axes.set_yticks(range(len(cases)), [case["name"] for case in cases])
-    axes.invert_yaxis()
-    axes.set_xscale("log")
-    axes.set_xlabel("speed relative to Optax (more is faster)")
-    axes.legend(loc="upper right")
-    figure.suptitle(f"{report['machine']['device']}, JAX {report['machine']['jax']}")
-    return figure
-
-
 def _quality(report: dict[str, Any]) -> Figure:
     figure = Figure((9, 3.6), layout="constrained")
     loss, gap = figure.subplots(1, 2)
@@ -62,7 +43,7 @@ def _memory(report: dict[str, Any]) -> Figure:
 
 def draw(path: Path) -> None:
     report = json.loads(path.read_text())
-    figures = {"cases": _speed, "validation_loss": _quality, "large_models": _memory}
+    figures = {"validation_loss": _quality, "large_models": _memory}
     (kind,) = figures.keys() & report.keys()
     figures[kind](report).savefig(path.with_suffix(".png"), dpi=90)
 

@@ -1,40 +1,114 @@
-"""Ways to take one optimizer step, behind one interface."""
+"""Ways to take one optimizer step, behind one interface.
 
+A contender first compiles, which needs next to no memory on the device, and only then makes its
+arrays. So many can compile side by side.
+"""
+
+import abc
+import contextlib
+import functools
 import math
+import pkgutil
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
+from benchmarks import trees
 from benchmarks.compiled import peak_bytes
+from pallas_kernels.gpu import config
 
 Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 
 
-def _bytes(tree: Any) -> int:
-    return sum(x.nbytes for x in jax.tree.leaves(tree))
+def types(shapes: trees.Shapes, dtype: str) -> list[jax.ShapeDtypeStruct]:
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
 
 
-class JaxContender:
-    """A donated `step(inputs, state, params)`, with its own copy of the parameters."""
+def _random(kind: jax.ShapeDtypeStruct, seed: int) -> jax.Array:
+    values = np.random.default_rng(seed).normal(0, 0.02, min(kind.size, 2**16 + 1))
+    return _repeated(values.astype(kind.dtype), kind.shape)
+
+
+_repeated = jax.jit(jnp.resize, static_argnums=1)
+
+
+def filled(tree: Any, seed: int) -> Any:
+    """Random arrays in place of types, and copies in place of arrays."""
+
+    def fill(x: Any) -> jax.Array:
+        return _random(x, seed) if isinstance(x, jax.ShapeDtypeStruct) else jnp.array(x)
+
+    return jax.tree.map(fill, tree)
+
+
+@functools.lru_cache(maxsize=2)
+def _gradients(kinds: tuple[jax.ShapeDtypeStruct, ...]) -> list[jax.Array]:
+    """The contenders of a case share them."""
+    return filled(list(kinds), seed=1)
+
+
+def nbytes(tree: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+
+
+class Contender(abc.ABC):
+    """Its methods are called in this order."""
+
+    facts: dict[str, Any]
+    least_traffic: int | None = None
+    """The bytes that a step has to read and write, if they are known."""
+
+    @abc.abstractmethod
+    def compile(self) -> None: ...
+
+    @abc.abstractmethod
+    def rehearse(self) -> None:
+        """Has all else compiled that it will need, by trying it on one array of each shape."""
+
+    @abc.abstractmethod
+    def make_arrays(self) -> None: ...
+
+    @abc.abstractmethod
+    def run(self, steps: int) -> None:
+        """It returns once the device is done."""
+
+
+class JaxContender(Contender):
+    """A donated `step(inputs, state, params)`. Types stand for random arrays."""
 
     calls_in_a_step = 1
+    gpu_config: config.Config | None = None
 
     def __init__(self, init: Any, step: Step, params: Any, inputs: Any) -> None:
-        params = jax.tree.map(jax.numpy.copy, params)
-        self._carry, self._inputs = (params, init(params)), inputs
+        self._init, self._step = init, step
+        self._carry, self._inputs = (params, jax.eval_shape(init, params)), inputs
+        self.least_traffic = 2 * nbytes(self._carry) + nbytes(inputs)
+
+    def compile(self) -> None:
         jax.clear_caches()
-        start = time.perf_counter()
-        donated = jax.jit(lambda carry, inputs: step(inputs, carry[1], carry[0]), donate_argnums=0)
-        self._step = donated.lower(self._carry, inputs).compile()
-        self.facts = {
-            "compile_seconds": round(time.perf_counter() - start, 2),
-            "peak_bytes": peak_bytes(self._step),
-        }
-        self.least_traffic = 2 * _bytes(self._carry) + _bytes(inputs)
+        donated = jax.jit(lambda carry, inputs: self._step(inputs, *carry[::-1]), donate_argnums=0)
+        with config.using(self.gpu_config) if self.gpu_config else contextlib.nullcontext():
+            start = time.perf_counter()
+            self._program = donated.lower(self._carry, self._inputs).compile()
+            seconds = time.perf_counter() - start
+        self.facts = {"compile_seconds": round(seconds, 2), "peak_bytes": peak_bytes(self._program)}
+
+    def rehearse(self) -> None:
+        if isinstance(self._carry[0], list):
+            self._init(filled(list(dict.fromkeys(self._carry[0])), seed=0))
+
+    def make_arrays(self) -> None:
+        params = filled(self._carry[0], seed=0)
+        self._carry = params, self._init(params)
+        leaves, structure = jax.tree.flatten(self._inputs)
+        are_types = all(isinstance(x, jax.ShapeDtypeStruct) for x in leaves)
+        leaves = _gradients(tuple(leaves)) if are_types else filled(leaves, seed=1)
+        self._inputs = jax.tree.unflatten(structure, leaves)
 
     @property
     def params(self) -> Any:
@@ -42,48 +116,66 @@ class JaxContender:
 
     def run(self, steps: int) -> None:
         for _ in range(steps * self.calls_in_a_step):
-            self._carry = self._step(self._carry, self._inputs)
+            self._carry = self._program(self._carry, self._inputs)
         jax.block_until_ready(self._carry)
 
 
-class TorchContender:
-    """PyTorch's fastest form of an optimizer, on the same kind of device."""
+class TorchOptimizer(NamedTuple):
+    path: str
+    """As in "torch.optim:AdamW"."""
+    options: dict[str, Any]
 
-    def __init__(
-        self, name: str, options: dict[str, Any], params: Any, grads: Any, *, clips: bool = False
-    ) -> None:
+    @property
+    def package(self) -> str:
+        return self.path.partition(":")[0].partition(".")[0]
+
+
+class TorchContender(Contender):
+    """An optimizer for PyTorch, on the same kind of device and with the same values."""
+
+    def __init__(self, optimizer: TorchOptimizer, params: Any, *, clips: bool = False) -> None:
+        self._which, self._kinds, self._clips = optimizer, params, clips
+        self._device = {"cpu": "cpu", "gpu": "cuda"}[jax.default_backend()]
+        self.facts = {}
+
+    def _set_up(self, kinds: list[jax.ShapeDtypeStruct]) -> None:
         import torch
 
-        self._device = {"cpu": "cpu", "gpu": "cuda"}[jax.default_backend()]
-        self._wait = torch.cuda.synchronize if self._device == "cuda" else lambda: None
+        @functools.cache
+        def tensor(kind: jax.ShapeDtypeStruct, seed: int) -> Any:
+            values = torch.tensor(np.asarray(_random(kind, seed), np.float32))
+            return values.to(self._device, getattr(torch, kind.dtype.name))
 
-        def tensor(x: jax.Array) -> Any:
-            return torch.tensor(np.asarray(x, np.float32)).to(
-                self._device, getattr(torch, x.dtype.name)
-            )
+        self._tensors = [tensor(kind, 0).clone().requires_grad_() for kind in kinds]
+        for param, kind in zip(self._tensors, kinds, strict=True):
+            param.grad = tensor(kind, 1).clone()
+        make = pkgutil.resolve_name(self._which.path)
+        self._optimizer = make(self._tensors, **self._which.options)
 
-        tensors = [tensor(x).requires_grad_() for x in params]
-        for param, grad in zip(tensors, grads, strict=True):
-            param.grad = tensor(grad)
-        self._tensors, self._optimizer = tensors, getattr(torch.optim, name)(tensors, **options)
-        self._clip = torch.nn.utils.clip_grad_norm_ if clips else lambda *_, **__: None
-        self._bytes = _bytes(params), _bytes(grads)
-        self.facts: dict[str, Any] = {}
+    def compile(self) -> None:
+        """Any kernels that it compiles, it compiles in its first step."""
+
+    def rehearse(self) -> None:
+        self._set_up(list(dict.fromkeys(self._kinds)))
+        self.run(1)
+        del self._tensors, self._optimizer
+
+    def make_arrays(self) -> None:
+        self._set_up(self._kinds)
 
     @property
     def params(self) -> list[np.ndarray]:
         return [x.detach().float().cpu().numpy() for x in self._tensors]
 
-    @property
-    def least_traffic(self) -> int:
-        state = sum(x.nbytes for entry in self._optimizer.state.values() for x in entry.values())
-        return 2 * (self._bytes[0] + state) + self._bytes[1]
-
     def run(self, steps: int) -> None:
+        import torch
+
         for _ in range(steps):
-            self._clip(self._tensors, 1.0, foreach=True)
+            if self._clips:
+                torch.nn.utils.clip_grad_norm_(self._tensors, 1.0, foreach=True)
             self._optimizer.step()
-        self._wait()
+        if self._device == "cuda":
+            torch.cuda.synchronize()
 
 
 def torch_is_usable() -> bool:
@@ -108,6 +200,13 @@ def with_float32_copy(tx: optax.GradientTransformation) -> tuple[Any, Step]:
         return optax.tree.cast_like(master, params), (master, inner)
 
     return init, step
+
+
+def made_ready(contenders: dict[str, Any]) -> dict[str, Any]:
+    for contender in contenders.values():
+        contender.compile()
+        contender.make_arrays()
+    return contenders
 
 
 def interleave(contenders: dict[str, Any], rounds: int) -> dict[str, np.ndarray]:

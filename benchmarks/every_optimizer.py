@@ -15,9 +15,8 @@ import optax
 
 import optax_ext
 from benchmarks import trees
-from benchmarks.cases import random_arrays
 from benchmarks.compiled import update_and_apply
-from benchmarks.contenders import JaxContender, interleave
+from benchmarks.contenders import JaxContender, filled, interleave, made_ready, types
 from benchmarks.machine import RESULTS, describe
 from benchmarks.optax_factories import FACTORIES, build, extra_arguments, fitted
 
@@ -26,7 +25,7 @@ ROUNDS = 21
 
 def measure(name: str, shapes: trees.Shapes) -> dict[str, float]:
     """The fused step's time and peak memory, over the plain one's."""
-    params, grads = fitted(name, *random_arrays(shapes, "float32"))
+    params, grads = fitted(name, *(filled(types(shapes, "float32"), seed) for seed in (0, 1)))
     tx = optax.with_extra_args_support(build(name))
 
     def contender(step: Any, tx: Any) -> JaxContender:
@@ -39,7 +38,7 @@ def measure(name: str, shapes: trees.Shapes) -> dict[str, float]:
         )
 
     plain, fused = contender(update_and_apply, tx), contender(optax_ext.step, optax_ext.fuse(tx))
-    seconds = interleave({"plain": plain, "fused": fused}, ROUNDS)
+    seconds = interleave(made_ready({"plain": plain, "fused": fused}), ROUNDS)
     return {
         "time": round(float(np.median(seconds["fused"] / seconds["plain"])), 3),
         "peak_memory": round(fused.facts["peak_bytes"] / plain.facts["peak_bytes"], 3),

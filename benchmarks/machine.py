@@ -10,6 +10,7 @@ from typing import Any
 import jax
 
 RESULTS = Path(__file__).parent / "results"
+_RARE_PEERS = ("flashoptim", "bitsandbytes", "torchao")
 
 
 def describe() -> dict[str, Any]:
@@ -23,4 +24,5 @@ def describe() -> dict[str, Any]:
         "host": cpu,
         "python": platform.python_version(),
         **{name: installed.get(name) for name in ("jax", "jaxlib", "optax", "flax", "torch")},
+        **{name: installed[name] for name in _RARE_PEERS if name in installed},
     }

@@ -114,6 +114,14 @@ def llama_of(
     return Model(model.shapes, jax.ShapeDtypeStruct((1, tokens + 1), jnp.int32), model.loss)
 
 
+def matrices_of_two_sizes(*, width: int, large: int, count: int) -> Model:
+    """For each pair of wide matrices, four square ones."""
+    shapes = [(width, large), (width, large), *[(width, width)] * 4] * count
+    return Model(shapes, jax.ShapeDtypeStruct((256, width), jnp.bfloat16), _matrices_loss)
+
+
+LLAMA_1B = llama_of(layers=16, width=2048, mlp_width=6144)
+LLAMA_3B = llama_of(layers=26, width=3072, mlp_width=8192)
 LLAMAS = {
     "7B": llama_of(layers=32, width=4096, mlp_width=11008),
     "13B": llama_of(layers=40, width=5120, mlp_width=13824),

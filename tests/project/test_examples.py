@@ -12,6 +12,7 @@ import pytest
 
 import optax_ext
 from optax_ext.check import __main__ as check
+from optax_ext.check import _values
 from pallas_kernels import backends, trust
 
 ROOT = Path(__file__).parents[2]
@@ -63,8 +64,8 @@ def test_the_language_model_accumulates_logs_and_resumes(tmp_path):
 def test_the_self_check_passes_here_and_fails_on_a_wrong_kernel(monkeypatch, capsys):
     assert "Runs this machine's kernel" in run("-m", "optax_ext.check", "--help").stdout
     monkeypatch.setattr(sys, "argv", ["check"])
-    monkeypatch.setattr(check, "SHAPES", check.SHAPES[1:2])
-    monkeypatch.setattr(check, "_large", functools.partial(check._random, check.SHAPES))
+    monkeypatch.setattr(_values, "SHAPES", _values.SHAPES[1:2])
+    monkeypatch.setattr(check, "_large", functools.partial(_values.random, _values.SHAPES))
     assert check.main() == 0
     assert len(re.findall(r" \d+% +ok\n", capsys.readouterr().out)) == len(check.MODES)
 

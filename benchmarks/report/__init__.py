@@ -1,0 +1,1 @@
+"""Measures whatever device is present: python -m benchmarks.report"""

@@ -1,0 +1,66 @@
+"""Times other values of each size in the GPU kernels' config, against the default."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+
+import optax_ext
+from benchmarks import trees
+from benchmarks.contenders import JaxContender, types
+from benchmarks.models import Model
+from benchmarks.report.optimizers import RATE, contender
+from benchmarks.report.timing import Contenders
+from benchmarks.storage import COMPACT, EIGHT_BYTES, FIVE_BYTES
+from pallas_kernels.gpu.config import Config
+
+
+def _swept(build: Callable[[], JaxContender], **values: tuple[int, ...]) -> Contenders:
+    contenders: Contenders = {"optax_ext": build()}
+    for field, numbers in values.items():
+        for number in numbers:
+            other = contenders[f"{field}={number}"] = build()
+            other.gpu_config = Config(**{field: number})
+    return contenders
+
+
+def _alone(shapes: trees.Shapes, dtype: str, **options: Any) -> JaxContender:
+    return contender(optax_ext.step, optax_ext.adamw(RATE, **options), types(shapes, dtype))
+
+
+def _after_backward_pass(model: Model, **options: Any) -> JaxContender:
+    def whole(tx: Any, batch: jax.Array, state: Any, params: Any) -> Any:
+        return optax_ext.step(tx, jax.grad(model.loss)(params, batch), state, params)
+
+    tx = optax_ext.adamw(RATE, **EIGHT_BYTES, **options)
+    each = contender(whole, tx, types(model.shapes, "bfloat16"), model.batch)
+    each.least_traffic = None
+    return each
+
+
+def cases(
+    shapes: trees.Shapes, *, ragged: trees.Shapes, model: Model, **backend: Any
+) -> dict[str, Callable[[], Contenders]]:
+    """`model` has a list of weights, both large and small."""
+
+    def alone(shapes: trees.Shapes, dtype: str, **options: Any) -> Callable[[], JaxContender]:
+        return functools.partial(_alone, shapes, dtype, **options, **backend)
+
+    swept, shares = functools.partial(functools.partial, _swept), (4, 16)
+    return {
+        "float32": swept(alone(shapes, "float32"), elements_per_thread=shares, most_tasks=(10, 50)),
+        **{
+            mode: swept(alone(shapes, "bfloat16", **storage), elements_per_thread=shares)
+            for mode, storage in COMPACT.items()
+        },
+        "clipped": swept(
+            alone(shapes, "float32", clip_norm=1.0), loads_per_thread_in_a_sum=(4, 16)
+        ),
+        "ragged rows": swept(alone(ragged, "bfloat16", **FIVE_BYTES), ragged_rows=(16, 64)),
+        "after a backward pass": swept(
+            functools.partial(_after_backward_pass, model, **backend),
+            most_tasks_after_backward_pass=(5, 40),
+            fewest_elements_alone=(2**20, 2**30),
+        ),
+    }

@@ -21,6 +21,8 @@ import jax
 import pytest
 
 from benchmarks.compiled import TPUS
+from optax_ext._src.engine import scalars
+from optax_ext._src.formats import bits
 from pallas_kernels.dispatch import Request
 from tests.helpers import HAS_GPU_KERNEL, backend_options
 from tests.pairs import in_pairs
@@ -73,6 +75,16 @@ def compiler(request):
             pytest.fail if platform in os.environ.get("REQUIRE_COMPILERS", "") else pytest.skip
         )
         missing(f"the {platform.upper()} compiler is missing: it needs {module} and Python 3.12")
+
+
+@pytest.fixture
+def noise_of_the_releases(monkeypatch):
+    """They drew their noise with another hash. Only XLA's code can be made afresh with it."""
+    monkeypatch.setattr(scalars, "noise_at", bits.scramble)
+    monkeypatch.setenv("OPTAX_EXT_BACKEND", "xla")
+    jax.clear_caches()
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture

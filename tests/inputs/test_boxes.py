@@ -90,6 +90,7 @@ def nnx_run(steps):
     return model, optimizer
 
 
+@pytest.mark.usefixtures("noise_of_the_releases")
 def test_orbax_strictly_restores_what_nnx_stored_with_an_earlier_release():
     ocp = pytest.importorskip("orbax.checkpoint")
     run = nnx_run(steps=0)

@@ -13,8 +13,6 @@ from jax.sharding import PartitionSpec as P
 
 import optax_ext
 from optax_ext import interop
-from optax_ext._src.engine import scalars
-from optax_ext._src.formats import bits
 from tests.helpers import assert_identical, assert_same_up_to_ties, wide
 from tests.state import stored_nnx
 from tests.state.stored_states import FOLDER, OPTIMIZERS, begin, resume, tree
@@ -70,16 +68,6 @@ def test_a_stored_state_opens_and_continues_on_any_backend(name, backend):
     )
     later = resume(tx, stored["saved"])
     assert_same_up_to_ties(later, continued_on_xla(name, data))
-
-
-@pytest.fixture
-def noise_of_the_releases(monkeypatch):
-    """They drew their noise with another hash. Only XLA's code can be made afresh with it."""
-    monkeypatch.setattr(scalars, "noise_at", bits.scramble)
-    monkeypatch.setenv("OPTAX_EXT_BACKEND", "xla")
-    jax.clear_caches()
-    yield
-    jax.clear_caches()
 
 
 @pytest.mark.usefixtures("noise_of_the_releases")

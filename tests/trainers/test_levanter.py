@@ -147,6 +147,7 @@ def stored_run():
     return dataclasses.replace(state, opt_state=filled)
 
 
+@pytest.mark.usefixtures("noise_of_the_releases")
 def test_a_checkpoint_that_levanter_stored_with_an_earlier_release_opens():
     expected = stored_run()
     fresh = jax.tree.map(jax.numpy.zeros_like, expected)

@@ -169,11 +169,7 @@ def peak_bytes(compiled: Any) -> int:
 
 
 def parameters(model: Model, dtype: str, device: str) -> Any:
-    return jax.tree.map(
-        lambda shape: abstract([shape], dtype, device)[0],
-        model.shapes,
-        is_leaf=lambda node: isinstance(node, tuple),
-    )
+    return model.types(dtype, jax.sharding.make_single_device_sharding(devices(device)[0]))
 
 
 def whole_step(step: Any, tx: Any, model: Model, dtype: str, device: str) -> Any:

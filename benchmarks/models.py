@@ -26,6 +26,14 @@ class Model(NamedTuple):
     batch: jax.ShapeDtypeStruct
     loss: Callable[[Any, jax.Array], jax.Array]
 
+    def types(self, dtype: str, sharding: Any = None) -> Any:
+        """Those of the parameters."""
+        return jax.tree.map(
+            lambda shape: jax.ShapeDtypeStruct(shape, dtype, sharding=sharding),
+            self.shapes,
+            is_leaf=lambda node: isinstance(node, tuple),
+        )
+
 
 def _matrices_loss(params: list[jax.Array], x: jax.Array) -> jax.Array:
     for number, matrix in enumerate(optax.tree.cast(params, jnp.bfloat16)):

@@ -242,19 +242,22 @@ def without_dispatch(shapes: trees.Shapes) -> Contenders:
     }
 
 
+def with_backward_pass(step: Any, tx: Any, *, loss: Any, params: Any, batch: Any) -> JaxContender:
+    def whole(tx: Any, batch: jax.Array, state: Any, params: Any) -> Any:
+        return step(tx, jax.grad(loss)(params, batch), state, params)
+
+    each = contender(whole, tx, params, batch)
+    each.least_traffic = None
+    return each
+
+
 def example_step(step: Any, tx: Any) -> JaxContender:
     """A whole training step of the example model, which needs Flax."""
     from examples import train_lm
 
     params, loss = train_lm.build()
     batch = train_lm.split(train_lm.python_manual())[1][: train_lm.BATCH]
-
-    def whole(tx: Any, batch: jax.Array, state: Any, params: Any) -> Any:
-        return step(tx, jax.grad(loss)(params, batch), state, params)
-
-    each = contender(whole, tx, params, jax.numpy.asarray(batch))
-    each.least_traffic = None
-    return each
+    return with_backward_pass(step, tx, loss=loss, params=params, batch=jax.numpy.asarray(batch))
 
 
 def example_model() -> Contenders:

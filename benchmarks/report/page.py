@@ -4,6 +4,7 @@ import html
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from benchmarks.report.timing import BASELINES
 from benchmarks.report.whole_steps import BASELINE
 
 SECTIONS = COPY, VALUES, SPEED, STEPS, SWEEP = "copy", "values", "speed", "whole steps", "sweep"
@@ -115,13 +116,12 @@ def _values(report: Report) -> str:
 
 
 def _speed(report: Report) -> str:
-    peers = ("optax", "torch", "optax_ext")
     rows = (
         (
             name,
             who,
             _figure(run, "milliseconds", ".4g"),
-            *(_figure(run, f"time_vs_{peer}") for peer in peers),
+            *(_figure(run, f"time_vs_{peer}") for peer in BASELINES),
             _figure(run, "share_of_copy_bandwidth", ".0%"),
         )
         for name, who, run in _runs(report[SPEED])

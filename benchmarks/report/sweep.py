@@ -4,13 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
-
 import optax_ext
 from benchmarks import trees
 from benchmarks.contenders import JaxContender, types
 from benchmarks.models import Model
-from benchmarks.report.optimizers import RATE, contender
+from benchmarks.report.optimizers import RATE, contender, with_backward_pass
 from benchmarks.report.timing import Contenders
 from benchmarks.storage import COMPACT, EIGHT_BYTES, FIVE_BYTES
 from pallas_kernels.gpu.config import Config
@@ -30,13 +28,9 @@ def _alone(shapes: trees.Shapes, dtype: str, **options: Any) -> JaxContender:
 
 
 def _after_backward_pass(model: Model, **options: Any) -> JaxContender:
-    def whole(tx: Any, batch: jax.Array, state: Any, params: Any) -> Any:
-        return optax_ext.step(tx, jax.grad(model.loss)(params, batch), state, params)
-
     tx = optax_ext.adamw(RATE, **EIGHT_BYTES, **options)
-    each = contender(whole, tx, types(model.shapes, "bfloat16"), model.batch)
-    each.least_traffic = None
-    return each
+    params = model.types("bfloat16")
+    return with_backward_pass(optax_ext.step, tx, loss=model.loss, params=params, batch=model.batch)
 
 
 def cases(

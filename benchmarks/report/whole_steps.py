@@ -45,15 +45,8 @@ WAYS = {
 """In the order of their need for memory. All but the last are in 5 bytes."""
 
 
-def _kinds(model: Model, dtype: str) -> Any:
-    def is_shape(node: Any) -> bool:
-        return isinstance(node, tuple)
-
-    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x, dtype), model.shapes, is_leaf=is_shape)
-
-
 def parameter_count(model: Model) -> int:
-    return sum(x.size for x in jax.tree.leaves(_kinds(model, "bfloat16")))
+    return sum(x.size for x in jax.tree.leaves(model.types("bfloat16")))
 
 
 def device_bytes() -> float:
@@ -87,7 +80,7 @@ class _Training:
         return jax.tree.map(lambda x: x.update(sharding=sharding if x.ndim else self._device), tree)
 
     def compile(self) -> None:
-        params = self._placed(_kinds(self._model, self._way.dtype), self._device)
+        params = self._placed(self._model.types(self._way.dtype), self._device)
         state = self._placed(jax.eval_shape(self._way.tx.init, params), self._home)
         homes = jax.tree.map(lambda x: x.sharding, (params, state))
         # The state is made where the weights are, so they start out in its memory.
@@ -106,7 +99,7 @@ class _Training:
         def weight(kind: jax.ShapeDtypeStruct) -> jax.Array:
             return jax.block_until_ready(jax.device_put(filled(kind, seed=0), self._home))
 
-        params = jax.tree.map(weight, _kinds(self._model, self._way.dtype))
+        params = jax.tree.map(weight, self._model.types(self._way.dtype))
         self._state = self._init(params)
         self._params = jax.device_put(params, self._device)
         words = self._model.shapes["embedding"][0]

@@ -39,7 +39,10 @@ def test_make_report_writes_one_json_file_and_one_page_with_a_chart(tmp_path):
     runs = report["speed"]["tiny, 8 bytes"]["runs"]
     assert runs["optax"]["peak_bytes"] == pytest.approx(16 * 8195, rel=0.01)
     assert runs["optax_ext"]["peak_bytes"] == pytest.approx(10 * 8195, rel=0.01)
-    assert runs["optax_ext"]["share_of_copy_bandwidth"] >= 0
+    share = runs["optax_ext"]["bytes_per_second"] / page.copy_bandwidth(report)
+    assert runs["optax_ext"]["share_of_copy_bandwidth"] == round(share, 3)
+    traffic = runs["optax_ext"]["bytes_per_second"] * runs["optax_ext"]["milliseconds"] / 1e3
+    assert traffic == pytest.approx(18 * 8195, rel=0.01)
     ratio = runs["optax_ext"]["time_vs_optax"]
     assert re.search(
         f"<svg.*<rect.*>{ratio:.2f} optax_ext<", (tmp_path / "out.html").read_text(), re.S

@@ -101,6 +101,11 @@ def kernels(compiled: Any) -> list[str]:
     return [line for line in lines if " custom-call(" in line and re.search(ours, line)]
 
 
+def backend_of(compiled: Any) -> str:
+    """It is "kernel" if any of ours runs in the program, and else "xla"."""
+    return "kernel" if kernels(compiled) else "xla"
+
+
 def temporary_bytes_per_parameter(compiled: Any, params: Any) -> float:
     size = sum(math.prod(x.sharding.shard_shape(x.shape)) for x in jax.tree.leaves(params))
     return compiled.memory_analysis().temp_size_in_bytes / size

@@ -8,19 +8,20 @@ import abc
 import contextlib
 import functools
 import math
-import pkgutil
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 
-from benchmarks import trees
-from benchmarks.compiled import peak_bytes
+from benchmarks import torch_process, trees
+from benchmarks.compiled import backend_of, peak_bytes
+from benchmarks.torch_process import TorchOptimizer
 from pallas_kernels.gpu import config
+from pallas_kernels.places import fenced
 
 Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 
@@ -30,8 +31,7 @@ def types(shapes: trees.Shapes, dtype: str) -> list[jax.ShapeDtypeStruct]:
 
 
 def _random(kind: jax.ShapeDtypeStruct, seed: int) -> jax.Array:
-    values = np.random.default_rng(seed).normal(0, 0.02, min(kind.size, 2**16 + 1))
-    return _repeated(values.astype(kind.dtype), kind.shape)
+    return _repeated(trees.random_values(kind.size, seed).astype(kind.dtype), kind.shape)
 
 
 _repeated = jax.jit(jnp.resize, static_argnums=1)
@@ -56,12 +56,21 @@ def nbytes(tree: Any) -> int:
     return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
 
 
+class Unavailable(Exception):
+    """A peer cannot use this device, which is no failure."""
+
+
 class Contender(abc.ABC):
     """Its methods are called in this order."""
 
     facts: dict[str, Any]
     least_traffic: int | None = None
     """The bytes that a step has to read and write, if they are known."""
+    repeats = 1
+    """How many steps it takes for each that `run` is asked for."""
+
+    def loop_within_the_program(self, repeats: int) -> None:  # noqa: B027
+        """If it can, so that the host's work on each call's many arguments does not count."""
 
     @abc.abstractmethod
     def compile(self) -> None: ...
@@ -89,14 +98,32 @@ class JaxContender(Contender):
         self._carry, self._inputs = (params, jax.eval_shape(init, params)), inputs
         self.least_traffic = 2 * nbytes(self._carry) + nbytes(inputs)
 
+    def loop_within_the_program(self, repeats: int) -> None:
+        self.repeats = max(self.repeats, repeats)
+
+    def _call(self, carry: Any, inputs: Any) -> Any:
+        if self.repeats == 1:
+            return self._step(inputs, *carry[::-1])
+
+        def once(number: jax.Array, carry: Any) -> Any:
+            # Or XLA could do the work on the gradients once, ahead of the loop.
+            own, _ = fenced((inputs, number))
+            return self._step(own, *carry[::-1])
+
+        return jax.lax.fori_loop(0, self.repeats, once, carry)
+
     def compile(self) -> None:
         jax.clear_caches()
-        donated = jax.jit(lambda carry, inputs: self._step(inputs, *carry[::-1]), donate_argnums=0)
+        donated = jax.jit(self._call, donate_argnums=0)
         with config.using(self.gpu_config) if self.gpu_config else contextlib.nullcontext():
             start = time.perf_counter()
             self._program = donated.lower(self._carry, self._inputs).compile()
             seconds = time.perf_counter() - start
-        self.facts = {"compile_seconds": round(seconds, 2), "peak_bytes": peak_bytes(self._program)}
+        self.facts = {
+            "backend": backend_of(self._program),
+            "compile_seconds": round(seconds, 2),
+            "peak_bytes": peak_bytes(self._program),
+        }
 
     def rehearse(self) -> None:
         if isinstance(self._carry[0], list):
@@ -120,70 +147,39 @@ class JaxContender(Contender):
         jax.block_until_ready(self._carry)
 
 
-class TorchOptimizer(NamedTuple):
-    path: str
-    """As in "torch.optim:AdamW"."""
-    options: dict[str, Any]
-
-    @property
-    def package(self) -> str:
-        return self.path.partition(":")[0].partition(".")[0]
-
-
 class TorchContender(Contender):
-    """An optimizer for PyTorch, on the same kind of device and with the same values."""
+    """An optimizer for PyTorch, on the same kind of device and with the same values.
+
+    It runs in a process of its own, so that it shares no CUDA library and no crash with JAX.
+    """
 
     def __init__(self, optimizer: TorchOptimizer, params: Any, *, clips: bool = False) -> None:
-        self._which, self._kinds, self._clips = optimizer, params, clips
-        self._device = {"cpu": "cpu", "gpu": "cuda"}[jax.default_backend()]
-        self.facts = {}
-
-    def _set_up(self, kinds: list[jax.ShapeDtypeStruct]) -> None:
-        import torch
-
-        @functools.cache
-        def tensor(kind: jax.ShapeDtypeStruct, seed: int) -> Any:
-            values = torch.tensor(np.asarray(_random(kind, seed), np.float32))
-            return values.to(self._device, getattr(torch, kind.dtype.name))
-
-        self._tensors = [tensor(kind, 0).clone().requires_grad_() for kind in kinds]
-        for param, kind in zip(self._tensors, kinds, strict=True):
-            param.grad = tensor(kind, 1).clone()
-        make = pkgutil.resolve_name(self._which.path)
-        self._optimizer = make(self._tensors, **self._which.options)
+        self._job = torch_process.Job(
+            optimizer=optimizer,
+            leaves=[(kind.shape, kind.dtype.name) for kind in params],
+            device={"cpu": "cpu", "gpu": "cuda"}[jax.default_backend()],
+            clips=clips,
+        )
+        self.facts = {"backend": "torch"}
 
     def compile(self) -> None:
         """Any kernels that it compiles, it compiles in its first step."""
+        self._process = torch_process.Process(self._job)
+        if not self._process.call("can_use_the_device"):
+            raise Unavailable
 
     def rehearse(self) -> None:
-        self._set_up(list(dict.fromkeys(self._kinds)))
-        self.run(1)
-        del self._tensors, self._optimizer
+        self._process.call("rehearse")
 
     def make_arrays(self) -> None:
-        self._set_up(self._kinds)
+        self._process.call("make_arrays")
 
     @property
     def params(self) -> list[np.ndarray]:
-        return [x.detach().float().cpu().numpy() for x in self._tensors]
+        return self._process.call("params")
 
     def run(self, steps: int) -> None:
-        import torch
-
-        for _ in range(steps):
-            if self._clips:
-                torch.nn.utils.clip_grad_norm_(self._tensors, 1.0, foreach=True)
-            self._optimizer.step()
-        if self._device == "cuda":
-            torch.cuda.synchronize()
-
-
-def torch_is_usable() -> bool:
-    try:
-        import torch
-    except ImportError:
-        return False
-    return {"cpu": True, "gpu": torch.cuda.is_available()}.get(jax.default_backend(), False)
+        self._process.call("run", steps)
 
 
 def with_float32_copy(tx: optax.GradientTransformation) -> tuple[Any, Step]:

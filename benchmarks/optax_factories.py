@@ -54,14 +54,14 @@ ARGUMENTS = {
     "slow_step_size": 0.5,
     "l2_norm_clip": 1.0,
     "noise_multiplier": 0.1,
-    "key": jax.random.key(0),
 }
 
 
 def build(name: str) -> optax.GradientTransformation:
     parameters = inspect.signature(FACTORIES[name]).parameters
     needed = {k for k, x in parameters.items() if x.default is x.empty or x.default is None}
-    return FACTORIES[name](**{k: x for k, x in ARGUMENTS.items() if k in needed})
+    arguments = ARGUMENTS | {"key": jax.random.key(0)}  # On import, a key would start the backend.
+    return FACTORIES[name](**{k: x for k, x in arguments.items() if k in needed})
 
 
 def _loss(params: Any) -> Any:

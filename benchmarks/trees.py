@@ -1,4 +1,6 @@
-"""The shapes of the parameter trees that are measured."""
+"""The shapes of the parameter trees that are measured, and their values."""
+
+import numpy as np
 
 Shapes = list[tuple[int, ...]]
 
@@ -23,3 +25,8 @@ RAGGED_LEAF: Shapes = [(768, 50257)]
 """Its rows end within a block."""
 TABLE: Shapes = [(1_000_000, 64)]
 GPT2_LAYER_MATRICES: Shapes = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
+
+
+def random_values(size: int, seed: int) -> np.ndarray:
+    """Those that fill an array of this size, if they are repeated."""
+    return np.random.default_rng(seed).normal(0, 0.02, min(size, 2**16 + 1))

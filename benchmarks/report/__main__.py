@@ -1,7 +1,8 @@
 """Measures whatever device is present, and writes one JSON file and one page.
 
 Run it from the repository's root. It needs only JAX and Optax: python -m benchmarks.report
-The exit status is 1 if a kernel differs from XLA, or a case fails for any cause but time.
+The exit status is 1 if a kernel differs from XLA, or a case fails. If all that is missing is
+missing for lack of time, it is 2.
 """
 
 import argparse
@@ -81,12 +82,18 @@ def _write(report: dict[str, Any], output: Path) -> None:
 
 
 def _share_memory() -> None:
-    """Several processes use the GPU, and so does PyTorch in each. The largest step needs it all."""
+    """Several processes use the GPU, PyTorch's among them. The largest step needs it all."""
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # JAX refuses to have both.
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.95")
     on_host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     os.environ.setdefault("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", str(on_host * 3 // 4 >> 30))
+
+
+def exit_status(problems: list[str]) -> int:
+    if not problems:
+        return 0
+    return 2 if all(problem.endswith(OUT_OF_TIME) for problem in problems) else 1
 
 
 def main() -> int:
@@ -122,7 +129,7 @@ def main() -> int:
 
     problems = page.problems(report)
     print(*problems, f"The report is in {output.with_suffix('.html')}", sep="\n")
-    return int(any(not problem.endswith(OUT_OF_TIME) for problem in problems))
+    return exit_status(problems)
 
 
 if __name__ == "__main__":

@@ -39,6 +39,8 @@ class Sizes(NamedTuple):
     models: dict[str, Model]
     """From the smallest up."""
     rounds: int
+    steps_in_a_call: int = 1
+    """An accelerator takes less time for a step than Python does to hand it 700 arrays."""
 
 
 def _sizes(choice: Choice) -> Sizes:
@@ -67,6 +69,7 @@ def _sizes(choice: Choice) -> Sizes:
         trees=on_cpu.trees | {"6 Llama layers": trees.LLAMA_SIX_BLOCKS},
         matrices=trees.GPT2_LAYER_MATRICES * 12,
         models={"1B": LLAMA_1B, "3B": LLAMA_3B, **LLAMAS},
+        steps_in_a_call=20,
     )
 
 
@@ -139,7 +142,8 @@ def cases(choice: Choice) -> dict[tuple[str, str], Prepare]:
     sizes, bind = _sizes(choice), functools.partial
 
     def timed(section: str, builders: Timed) -> dict[tuple[str, str], Prepare]:
-        return {(section, name): bind(timing.prepare, x, sizes.rounds) for name, x in builders}
+        prepare = bind(timing.prepare, rounds=sizes.rounds, steps_in_a_call=sizes.steps_in_a_call)
+        return {(section, name): bind(prepare, build) for name, build in builders}
 
     def steps(model: str, ways: list[str]) -> dict[tuple[str, str], Prepare]:
         prepare = bind(whole_steps.prepare, sizes.models[model])
@@ -151,13 +155,12 @@ def cases(choice: Choice) -> dict[tuple[str, str], Prepare]:
         (COPY, "copy"): bind(timing.prepare, bind(optimizers.copy, sizes.copied), sizes.rounds),
         (VALUES, "floats"): bind(_compare_values, tuple(modes[:-2])),
         (VALUES, "codes"): bind(_compare_values, tuple(modes[-2:])),
+        **steps(ordinary, list(whole_steps.WAYS)),
+        **steps(early, ["value_and_step"]),
         **timed(SPEED, _modes(sizes)),
         **steps(next(iter(sizes.models)), list(whole_steps.WAYS)),
         **timed(SWEEP, _sweeps(sizes, choice)),
         **timed(SPEED, _extras(sizes) if choice.has_extras else iter(())),
-        # The largest come last, when the fewest other processes hold memory.
-        **steps(ordinary, list(whole_steps.WAYS)),
-        **steps(early, ["value_and_step"]),
     }
 
 

@@ -15,15 +15,14 @@ from benchmarks.compiled import update_and_apply
 from benchmarks.contenders import (
     JaxContender,
     TorchContender,
-    TorchOptimizer,
     nbytes,
-    torch_is_usable,
     types,
     with_float32_copy,
 )
 from benchmarks.optax_factories import adam_chain, clipped
 from benchmarks.report.timing import AGAIN, Contenders
 from benchmarks.storage import COMPACT, TORCH_STORAGE
+from benchmarks.torch_process import TorchOptimizer
 
 RATE, STEPS_IN_A_CALL = 1e-3, 100
 _AS_OPTAX = {"lr": RATE, "weight_decay": 1e-4}
@@ -89,10 +88,11 @@ def _both_routes(tx: Any, params: Any) -> Contenders:
 
 
 def _in_torch(optimizer: TorchOptimizer, params: Any, *, clips: bool = False) -> Contenders:
-    """Nothing, if its package is missing or cannot use this device."""
+    """Nothing, if its package is missing or has no code for this device."""
     package = optimizer.package
-    has_kernels = package != "flashoptim" or jax.default_backend() == "gpu"
-    if not (has_kernels and importlib.util.find_spec(package) and torch_is_usable()):
+    platforms = {"gpu"} if package == "flashoptim" else {"cpu", "gpu"}
+    is_installed = importlib.util.find_spec(package) and importlib.util.find_spec("torch")
+    if not is_installed or jax.default_backend() not in platforms:
         return {}
     return {package: TorchContender(optimizer, params, clips=clips)}
 
@@ -225,21 +225,14 @@ def lazy_rows(shapes: trees.Shapes, rows: int) -> Contenders:
 
 def without_dispatch(shapes: trees.Shapes) -> Contenders:
     """Many steps in each call, so that the host's work on thousands of arguments does not count."""
-
-    def looped(step: Any, tx: Any) -> JaxContender:
-        def many(tx: Any, grads: Any, state: Any, params: Any) -> Any:
-            return jax.lax.fori_loop(
-                0, STEPS_IN_A_CALL, lambda _, c: step(tx, grads, c[1], c[0]), (params, state)
-            )
-
-        each = contender(many, tx, types(shapes, "float32"))
-        each.least_traffic *= STEPS_IN_A_CALL
-        return each
-
-    return {
-        "optax": looped(update_and_apply, optax.adamw(RATE)),
-        "optax_ext": looped(optax_ext.step, optax_ext.adamw(RATE)),
+    params = types(shapes, "float32")
+    contenders = {
+        "optax": contender(update_and_apply, optax.adamw(RATE), params),
+        "optax_ext": contender(optax_ext.step, optax_ext.adamw(RATE), params),
     }
+    for each in contenders.values():
+        each.loop_within_the_program(STEPS_IN_A_CALL)
+    return contenders
 
 
 def with_backward_pass(step: Any, tx: Any, *, loss: Any, params: Any, batch: Any) -> JaxContender:

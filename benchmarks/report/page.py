@@ -83,7 +83,8 @@ def _chart(report: Report) -> str:
         length = round(_OPTAX * min(run["time_vs_optax"], _LONGEST))
         size = f'width="{length}" height="{_BAR - 2}"'
         shapes.append(f'<rect x="{_LABELS}" y="{top}" {size} fill="{_COLOURS[who]}"/>')
-        label = f"{run['time_vs_optax']:.2f} {who}"
+        is_fallback = who == "optax_ext" and run["backend"] == "xla"
+        label = f"{run['time_vs_optax']:.2f} {who}{', on XLA' if is_fallback else ''}"
         shapes.append(f'<text x="{_LABELS + length + 4}" y="{top + 11}">{label}</text>')
         top, previous = top + _BAR, name
     if not shapes:
@@ -120,13 +121,23 @@ def _speed(report: Report) -> str:
         (
             name,
             who,
+            run["backend"],
             _figure(run, "milliseconds", ".4g"),
             *(_figure(run, f"time_vs_{peer}") for peer in BASELINES),
             _figure(run, "share_of_copy_bandwidth", ".0%"),
         )
         for name, who, run in _runs(report[SPEED])
     )
-    heads = ("Case", "Who", "ms", "To Optax", "To PyTorch", "To ours", "Share of copy bandwidth")
+    heads = (
+        "Case",
+        "Who",
+        "Backend",
+        "ms",
+        "To Optax",
+        "To PyTorch",
+        "To ours",
+        "Share of copy bandwidth",
+    )
     text = (
         "Steps are donated, and the contenders take turns. The rule is AdamW unless it is named. "
         "Beside a master or a compact mode, Optax and PyTorch update float32 weights."
@@ -141,6 +152,7 @@ def _whole_steps(report: Report) -> str:
         )
         return (
             name,
+            step["backend"],
             _figure(step, "real_peak_bytes", unit=1e9) if step["fits"] else "does not fit",
             _figure(step, "compiled_peak_bytes", unit=1e9),
             _figure(step, "host_bytes", unit=1e9),
@@ -152,6 +164,7 @@ def _whole_steps(report: Report) -> str:
     rows = (row(name, step) for name, step in report[STEPS].items() if "error" not in step)
     heads = (
         "Step",
+        "Backend",
         "Real peak, GB",
         "Compiled peak",
         "On the host",
@@ -171,13 +184,14 @@ def _sweep(report: Report) -> str:
         (
             name,
             "the defaults" if who == "optax_ext" else who,
+            run["backend"],
             _figure(run, "milliseconds", ".4g"),
             _figure(run, "time_vs_optax_ext"),
             _figure(run, "peak_bytes", unit=1e9),
         )
         for name, who, run in _runs(report[SWEEP])
     )
-    heads = ("Case", "Config", "ms", "To the defaults", "Compiled peak, GB")
+    heads = ("Case", "Config", "Backend", "ms", "To the defaults", "Compiled peak, GB")
     text = "Each row changes one size in pallas_kernels/gpu/config.py."
     return _section("The sizes of the GPU kernels", text, heads, rows)
 

@@ -11,7 +11,7 @@ import numpy as np
 import optax
 
 import optax_ext
-from benchmarks.compiled import kernels, peak_bytes, update_and_apply
+from benchmarks.compiled import backend_of, kernels, peak_bytes, update_and_apply
 from benchmarks.contenders import filled, interleave
 from benchmarks.models import Model
 from benchmarks.offloaded import host_bytes
@@ -90,6 +90,7 @@ class _Training:
         batch = self._placed(self._model.batch, self._device)
         self._program = step.lower(params, state, batch).compile()
         self.facts = {
+            "backend": backend_of(self._program),
             "compiled_peak_bytes": peak_bytes(self._program),
             "host_bytes": host_bytes(self._program),
             "kernels": len(kernels(self._program)),

@@ -12,11 +12,12 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks.contenders import TorchOptimizer, made_ready
+from benchmarks.contenders import made_ready
 from benchmarks.models import LLAMA_1B, LLAMA_3B, LLAMAS
 from benchmarks.report import catalogue, optimizers, page, processes, timing, whole_steps
-from benchmarks.report.__main__ import limits_for
+from benchmarks.report.__main__ import exit_status, limits_for
 from benchmarks.report.processes import OUT_OF_TIME, Limits
+from benchmarks.torch_process import TorchOptimizer
 from pallas_kernels.gpu import config
 from tests.helpers import HAS_GPU_KERNEL, assert_close
 from tests.project import troubled_cases
@@ -37,6 +38,7 @@ def test_make_report_writes_one_json_file_and_one_page_with_a_chart(tmp_path):
     report = json.loads((tmp_path / "out.json").read_text())
     assert report["machine"]["jax"] == jax.__version__
     runs = report["speed"]["tiny, 8 bytes"]["runs"]
+    assert (runs["optax"]["backend"], runs["optax_ext"]["backend"]) == ("xla", "kernel")
     assert runs["optax"]["peak_bytes"] == pytest.approx(16 * 8195, rel=0.01)
     assert runs["optax_ext"]["peak_bytes"] == pytest.approx(10 * 8195, rel=0.01)
     share = runs["optax_ext"]["bytes_per_second"] / page.copy_bandwidth(report)
@@ -125,12 +127,77 @@ def test_the_sweep_hands_each_config_to_the_gpu_backend(monkeypatch):
     assert "the defaults" in page.render(EMPTY | {page.SWEEP: {"8 bytes": result}})
 
 
-def test_a_peer_that_fails_costs_only_its_own_figure(monkeypatch):
-    broken = optimizers.TorchContender(TorchOptimizer("no_such_package:AdamW", {}), [])
+@pytest.mark.parametrize(
+    ("path", "error"),
+    [
+        ("no_such_package:AdamW", "ModuleNotFoundError"),
+        ("tests.project.broken_peer:AdamW", "its process ended with status 3"),
+    ],
+)
+def test_a_peer_that_fails_or_crashes_costs_only_its_own_figure(path, error):
+    broken = optimizers.TorchContender(TorchOptimizer(path, {}), [])
     result = timing.prepare(lambda: optimizers.copy([(8,)]) | {"peer": broken}, rounds=1)()
     assert list(result["runs"]) == ["copy"]
     (problem,) = page.problems(EMPTY | {page.SPEED: {"case": result}})
-    assert problem.startswith("speed: case: peer: ModuleNotFoundError")
+    assert problem.startswith(f"speed: case: peer: TorchError: {error}")
+
+
+def test_a_contender_that_fails_midway_costs_only_its_own_figure():
+    contenders = {name: optimizers.copy([(8,)])["copy"] for name in ("sound", "frail")}
+    calls = []
+
+    def run(steps):
+        calls.append(steps)
+        if len(calls) > 2:
+            raise MemoryError
+
+    contenders["frail"].run = run
+    result = timing.prepare(lambda: contenders, rounds=1)()
+    assert (list(result["runs"]), list(result["errors"])) == (["sound"], ["frail"])
+
+
+IMPORTS = """
+import sys, jax, benchmarks.report.__main__
+jax.config.update("jax_num_cpu_devices", 3)  # JAX refuses this once a backend has started.
+assert "torch" not in sys.modules
+"""
+
+
+def test_importing_the_report_starts_no_backend():
+    subprocess.run([sys.executable, "-c", IMPORTS], cwd=Path(__file__).parents[2], check=True)
+
+
+def test_a_gpu_takes_the_largest_steps_first_and_loops_within_each_program(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
+    monkeypatch.setattr(whole_steps, "device_bytes", lambda: 80e9)
+    cases = catalogue.cases(catalogue.Choice())
+    first = [name for _, name in list(cases)[: 4 + len(whole_steps.WAYS)]]
+    assert {"7B: update", "13B: value_and_step"} <= set(first)
+    timed = [x for (section, _), x in cases.items() if section in (page.SPEED, page.SWEEP)]
+    assert min(x.keywords["steps_in_a_call"] for x in timed) >= 10
+
+
+def test_a_loop_within_the_program_takes_that_many_steps_and_gives_the_time_of_one(monkeypatch):
+    contenders = optimizers.compact([(64, 64)], "5 bytes")
+    chosen = {"optax_ext": contenders["optax_ext"]}
+    monkeypatch.setattr(timing, "interleave", lambda *_: {"optax_ext": np.array([0.008])})
+    run = timing.prepare(lambda: chosen, rounds=1, steps_in_a_call=4)()["runs"]["optax_ext"]
+    assert (run["milliseconds"], run["backend"]) == (2, "kernel")
+    assert chosen["optax_ext"]._carry[1].count == 4
+
+
+def test_a_row_that_fell_back_to_xla_says_so(monkeypatch):
+    monkeypatch.setenv("OPTAX_EXT_BACKEND", "xla")
+    result = measured(page.SPEED, "tiny, fused lion")
+    assert result["runs"]["optax_ext"]["backend"] == "xla"
+    text = page.render(EMPTY | {page.SPEED: {"case": result}})
+    assert "optax_ext, on XLA<" in text
+    assert "<td>optax_ext</td><td>xla</td>" in text
+
+
+def test_running_out_of_time_is_no_success():
+    late = f"speed: case: {OUT_OF_TIME}"
+    assert [exit_status(x) for x in ([], [late], [late, "MISMATCH"])] == [0, 2, 1]
 
 
 def test_a_mismatch_heads_the_page(monkeypatch):

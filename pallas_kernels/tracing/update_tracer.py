@@ -5,7 +5,10 @@ themselves. So `weight + update` returns that new weight, and JAX drops the upda
 
 A later transformation may change the update first. In 16 bits its sum with the weight would then
 lose every small step. So the tracer repeats Python's arithmetic on the exact float32 step, and
-rounds the final sum stochastically. To any other operation it is an ordinary array.
+rounds the final sum stochastically.
+
+The caller may also add the update in a way that is not seen here. So its plain value is aimed: it
+is the new 16-bit weight less the old one, and is aimed again after each scale.
 """
 
 import functools
@@ -17,6 +20,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from pallas_kernels.places import in_device_memory
 from pallas_kernels.tracing.jaxprs import body_of
 
 Operation = Callable[[Any, Any], Any]
@@ -33,17 +37,26 @@ class Destination(NamedTuple):
     after: Callable[[jax.Array], jax.Array] | None = None
     """The weight after any such float32 step."""
     is_unchanged: bool | jax.Array = True
-    """It stays true through factors of one, such as the flag in `optax.MultiSteps`."""
+    """It stays true through boolean factors that are true, such as that of `optax.MultiSteps`."""
+    is_aimed: bool = True
+    """False for a bare direction, until it is scaled."""
+    is_step: bool | jax.Array = True
+    """False where a copy of the weight was added. What is no step must not be aimed."""
 
     def weight(self) -> jax.Array:
         if self.new is not None and self.is_unchanged is True:
             return self.new
         assert self.after is not None and self.exact is not None
         changed = self.after(self.exact)
-        if self.new is None:
+        if self.new is None or self.is_unchanged is False:
             return changed
-        # Even where it is never chosen, this use of `new` tells the job that the sum is taken.
         return jnp.where(self.is_unchanged, self.new, changed)
+
+
+def aimed(old: jax.Array, new: jax.Array) -> jax.Array:
+    """The float32 update that leads from one 16-bit weight to the other."""
+    difference = new.astype(jnp.float32) - old.astype(jnp.float32)
+    return jnp.where(new == old, -0.0, difference)  # Infinity less itself would be NaN.
 
 
 def destination_of(update: Any) -> Destination | None:
@@ -62,22 +75,47 @@ def exact_step(x: Any) -> Any:
     return x if isinstance(x, int | float) else jnp.asarray(x, jnp.float32)
 
 
-def _changed(update: Any, other: Any, operation: Operation, *, is_factor: bool = False) -> Any:
-    """`operation(update, other)`, with its exact step if that can be followed."""
-    destination: Destination = update.destination
-    result = operation(update.plain, _plain(other))
-    if destination.exact is None or not isinstance(result, jax.Array):
+def _is_followed(update: Any, result: Any) -> bool:
+    """Whether the result of an operation on the update still has an exact step."""
+    if update.destination.exact is None or not isinstance(result, jax.Array):
+        return False
+    return result.shape == update.shape and jnp.issubdtype(result.dtype, jnp.floating)
+
+
+def _shifted(update: Any, term: Any, operation: Operation) -> Any:
+    """The sum or the difference, whose plain value is that of plain arrays."""
+    result = operation(update.plain, _plain(term))
+    if not _is_followed(update, result):
         return result
-    if result.shape != update.shape or not jnp.issubdtype(result.dtype, jnp.floating):
+    known: Destination = update.destination
+    is_step = known.is_step
+    if known.is_aimed:
+        size = jnp.abs(in_device_memory(known.old).astype(jnp.float32))
+        is_like_weight = jnp.abs(jnp.abs(exact_step(term)) - size) <= size / 8
+        is_step = is_step & ~is_like_weight
+    exact = operation(known.exact, exact_step(term))
+    return with_destination(
+        result, known._replace(exact=exact, is_unchanged=False, is_step=is_step)
+    )
+
+
+def _scaled(update: Any, factor: Any, operation: Operation) -> Any:
+    """The product or the quotient. After a scale, it is aimed at the stochastically rounded sum."""
+    result = operation(update.plain, _plain(factor))
+    if not _is_followed(update, result) or destination_of(factor):
         return result
-    exact = operation(destination.exact, exact_step(other))
-    is_unchanged = False
-    if is_factor and destination.is_unchanged is not False:
-        is_unchanged = destination.is_unchanged & (exact_step(other) == 1)
-    value = exact.astype(result.dtype)
-    if is_unchanged is not False:
-        value = jnp.where(is_unchanged, result, value)
-    return with_destination(value, destination._replace(exact=exact, is_unchanged=is_unchanged))
+    known: Destination = update.destination
+    exact = operation(known.exact, exact_step(factor))
+    if jnp.result_type(factor) == jnp.bool_ and not jnp.ndim(factor):
+        is_unchanged = False if known.is_unchanged is False else known.is_unchanged & factor
+        return with_destination(result, known._replace(exact=exact, is_unchanged=is_unchanged))
+    known = known._replace(exact=exact, is_unchanged=False)
+    if jnp.ndim(factor) and jnp.shape(factor) == update.shape:
+        # This may be no step at all, but a term of a logged product with the gradient.
+        return with_destination(result, known)
+    known = known._replace(is_aimed=True)
+    value = jnp.where(known.is_step, aimed(in_device_memory(known.old), known.weight()), exact)
+    return with_destination(value.astype(result.dtype), known)
 
 
 @functools.cache
@@ -102,32 +140,32 @@ def _update_type() -> Any:
 
         def __add__(self, other: Any) -> Any:
             if other is not self.destination.old:
-                return _changed(self, other, operator.add)
+                return _shifted(self, other, operator.add)
             return jnp.asarray(self.destination.weight(), jnp.result_type(other, self))
 
         def __radd__(self, other: Any) -> Any:
             return self + other
 
         def __sub__(self, other: Any) -> Any:
-            return _changed(self, other, operator.sub)
+            return _shifted(self, other, operator.sub)
 
         def __rsub__(self, other: Any) -> Any:
             return -self + other
 
         def __neg__(self) -> Any:
-            return _changed(self, 0, lambda x, _: -x)
+            if self.destination.exact is None:
+                return -self.plain
+            known = self.destination._replace(exact=-self.destination.exact, is_unchanged=False)
+            return with_destination(-self.plain, known)
 
         def __mul__(self, other: Any) -> Any:
-            return _changed(self, other, operator.mul, is_factor=True)
+            return _scaled(self, other, operator.mul)
 
         def __rmul__(self, other: Any) -> Any:
             return self * other
 
         def __truediv__(self, other: Any) -> Any:
-            return _changed(self, other, operator.truediv, is_factor=True)
-
-        def __pow__(self, other: Any) -> Any:
-            return _changed(self, other, operator.pow)
+            return _scaled(self, other, operator.truediv)
 
         def astype(self, dtype: Any, *args: Any, **kwargs: Any) -> Any:
             result = self.plain.astype(dtype, *args, **kwargs)

@@ -4,6 +4,7 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 
@@ -11,7 +12,7 @@ import optax_ext
 from benchmarks.compiled import update_and_apply
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
 from optax_ext import accumulate, adam, dynamic_loss_scale, fuse
-from tests.helpers import assert_close, repeat, wide
+from tests.helpers import assert_close, random_tree, repeat, wide
 
 pytestmark = [pytest.mark.every_version, pytest.mark.filterwarnings("error:.*small steps")]
 ONES = jnp.ones((64, 64), "bfloat16")
@@ -63,7 +64,7 @@ def test_a_sum_that_is_written_by_hand_keeps_them_too(tx, apply, expected):
 
     new, _, size = jax.lax.fori_loop(0, 200, once, (ONES, tx.init(ONES), 0.0))
     assert wide(new).mean() == pytest.approx(expected, abs=0.005)
-    assert size == pytest.approx(1e-3 if expected == 0.9 else 1, rel=0.01)
+    assert size <= 2**-8 if expected == 0.9 else size == pytest.approx(1, rel=0.01)
 
 
 @pytest.mark.parametrize("rule", ["scale_by_adam", "scale_by_adadelta"])
@@ -79,10 +80,9 @@ def test_a_bare_direction_keeps_them(rule, decay, route):
 
 
 @pytest.mark.parametrize("wrap", [lambda tx: optax.MultiSteps(tx, 1), optax.apply_if_finite])
-def test_a_factor_of_one_keeps_the_master_where_the_sum_is_not_seen(wrap):
-    tx = optax.chain(adam(1e-3), optax.scale_by_schedule(lambda count: 1.0 + 0 * count))
-    tx = wrap(tx, 3) if wrap is optax.apply_if_finite else wrap(tx)
-    new, state = repeat(tx, ONES, ONES, 200, "update")
+def test_a_wrapper_with_a_cond_keeps_the_master(wrap, route):
+    tx = wrap(adam(1e-3), 3) if wrap is optax.apply_if_finite else wrap(adam(1e-3))
+    new, state = repeat(tx, ONES, ONES, 200, route)
     assert_close(optax_ext.get_masters(tx, state, new), jnp.full(ONES.shape, 0.8), atol=1e-4)
 
 
@@ -105,23 +105,20 @@ def test_where_jax_drops_nothing_an_update_that_leaves_its_jit_still_lands():
         lambda rate: optax.chain(optax_ext.adamw(rate), optax.scale_by_schedule(lambda _: 1.0)),
     ],
 )
-def test_a_logged_update_is_the_step(build):
-    tx, params = build(1e-5), 0.05 * ONES
+def test_a_logged_update_is_the_change_of_the_stored_weight(build):
+    tx, params = build(1e-3), random_tree({"w": ONES.shape}, "bfloat16")["w"] / 8 + 1
 
     @jax.jit
     def logged(state, params):
         updates, state = tx.update(ONES, state, params)
-        return optax.apply_updates(params, updates), optax.tree.norm(updates.astype("float32"))
+        return optax.apply_updates(params, updates), state, updates
 
-    assert logged(tx.init(params), params)[1] == pytest.approx(6.4e-4, rel=0.02)
-
-
-def test_what_cannot_be_followed_gets_optaxs_update_and_a_warning():
-    ours, theirs = (optax.chain(x.adam(1e-3), optax.ema(0.9)) for x in (optax_ext, optax))
-    updates = [jax.jit(tx.update)(ONES, tx.init(ONES), ONES)[0] for tx in (ours, theirs)]
-    assert_close(*updates, rtol=0.03)
-    with pytest.warns(UserWarning, match="small steps are lost"):
-        optax_ext.step(ours, ONES, ours.init(ONES), ONES)
+    old, state = params, tx.init(params)
+    for _ in range(2):
+        old = params
+        params, state, updates = logged(state, old)
+    assert_close(updates, wide(params) - wide(old), atol=0)
+    assert 0 < np.count_nonzero(updates) < updates.size
 
 
 def test_an_optimizer_that_comes_last_computes_no_exact_step():

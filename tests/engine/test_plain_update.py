@@ -119,8 +119,7 @@ def test_reading_the_update_too_changes_no_weight(tx, dtype):
 
     new, updates = logged(grads, tx.init(params), params)
     assert_identical(new, train(tx, params, [grads], "update"))
-    wide = optax.tree.cast(params, "float32")
-    assert_same_up_to_ties(updates, tx.update(grads, tx.init(wide), wide)[0])
+    assert_same_up_to_ties(updates, tx.update(grads, tx.init(params), params)[0])
 
 
 def test_an_update_is_an_ordinary_array_in_any_other_use():

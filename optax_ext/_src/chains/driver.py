@@ -110,7 +110,10 @@ class Driver:
             position=position,
             counters=self._counters,
         )
-        return with_destination(update, Destination(old, new, exact=result[STEP], after=after))
+        destination = Destination(
+            old, new, exact=result[STEP], after=after, is_aimed=self._moves_weights
+        )
+        return with_destination(update, destination)
 
     def updates(self, results: Mapping[int, Arrays], **facts: Any) -> PyTree:
         """From the results of the leaves that have moved. The `facts` are fields of a `Record`."""

@@ -31,17 +31,13 @@ class LeafBody:
     update_dtype: np.dtype | None = None
     """None to give no update."""
     writes_step: bool = False
-    is_sum_taken: bool = False
-    """If so, the update is the exact step. Else it is aimed to land on the weight's rounding."""
 
-    def without(self, dropped: Container[str], *, is_sum_taken: bool) -> "LeafBody":
-        update_dtype = None if UPDATE in dropped else self.update_dtype
+    def without(self, dropped: Container[str]) -> "LeafBody":
         return dataclasses.replace(
             self,
             writes_param=self.writes_param and PARAM not in dropped,
-            update_dtype=update_dtype,
+            update_dtype=None if UPDATE in dropped else self.update_dtype,
             writes_step=self.writes_step and STEP not in dropped,
-            is_sum_taken=is_sum_taken and update_dtype is not None,
         )
 
     def __call__(self, operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
@@ -66,7 +62,7 @@ class LeafBody:
         change = change.astype(widened(format.dtype))
         if self.writes_step:
             results[STEP] = change
-        if self.update_dtype is not None and (self.is_sum_taken or PARAM not in operands):
+        if self.update_dtype is not None and PARAM not in operands:
             results[UPDATE] = change.astype(self.update_dtype)
         elif self.update_dtype is not None:
             results |= format.update(weight, values[PARAM], change, noise, self.update_dtype)

@@ -68,7 +68,7 @@ class Job:
                 dropped.add(UPDATE)
             elif not is_weight_used:
                 dropped.add(PARAM)
-            body = body.without(dropped, is_sum_taken=PARAM in used)
+            body = body.without(dropped)
         results = tuple(name for name in self.results if name not in dropped)
         return dataclasses.replace(self, body=body, results=results)
 

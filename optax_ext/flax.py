@@ -1,5 +1,6 @@
 """Drop-in subclasses of Flax's optimizer wrappers that go through `optax_ext.step`."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Mapping
 from typing import Self, TypeVar
@@ -8,13 +9,15 @@ import jax
 from flax import nnx
 from flax.training import train_state
 
+from optax_ext._src.chains.eager import is_traced
 from optax_ext._src.inputs.boxes import is_variable
-from optax_ext._src.inputs.extra import STEP_ARGUMENTS, WINDOW_ARGUMENTS
+from optax_ext._src.inputs.extra import KNOWN_ARGUMENTS
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
 from optax_ext._src.state.masters import read_masters
 from optax_ext._src.steps.metrics import Metrics
 from optax_ext._src.steps.step import step, step_with_metrics
-from optax_ext._src.steps.value_and_step.api import value_and_step
+from optax_ext._src.steps.value_and_step.api import trained_once, value_and_step
+from optax_ext._src.steps.value_and_step.objective import Objective, shared_out, value_of
 from pallas_kernels.places import in_device_memory
 
 __all__ = ["Optimizer", "TrainState"]
@@ -51,6 +54,25 @@ def _has_variables(x: PyTree) -> bool:
         return isinstance(node, nnx.Pytree | nnx.Variable)
 
     return any(map(is_mutable, jax.tree.leaves(x, is_leaf=is_mutable)))
+
+
+def _arrays_by_path(variables: PyTree) -> dict[PyTree, list[Leaf]]:
+    return {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(variables)}
+
+
+def _written_since(old: dict[PyTree, list[Leaf]], variables: PyTree) -> PyTree:
+    """The variables that are new, or that hold other arrays than they did."""
+    new = _arrays_by_path(variables)
+
+    def is_written(path: PyTree) -> bool:
+        return path not in old or list(map(id, new[path])) != list(map(id, old[path]))
+
+    return nnx.from_flat_state([x for x in nnx.to_flat_state(variables) if is_written(x[0])])
+
+
+def _overwritten(params: PyTree, written: PyTree) -> PyTree:
+    tree, new = Tree.of(params), Tree.of(nnx.as_pure(written)).by_name
+    return tree.build(map(new.get, tree.names, tree.leaves))
 
 
 class Optimizer(nnx.Optimizer[M]):
@@ -105,45 +127,50 @@ class Optimizer(nnx.Optimizer[M]):
     ) -> PyTree:
         """`optax_ext.value_and_step` for `loss_fn(model, *args)`. It updates the model in place.
 
-        Other variables, such as random streams and batch statistics, change as they do under
-        `nnx.value_and_grad`. Keyword arguments go to `step`.
+        Whatever the loss writes, such as random streams and batch statistics, changes as it does
+        under `nnx.value_and_grad`. The loss gets the keywords that it names, and `step` the others.
 
         Returns:
             The loss, or with `has_aux`, the loss and the auxiliary result.
         """
-        objects = model, [x for x in args if _has_variables(x)]
+        for_loss, for_step = shared_out(loss_fn, len(args), extra)
+        arguments: dict[PyTree, PyTree] = dict([*enumerate(args), *for_loss.items()])
+        mutable = [key for key, x in arguments.items() if _has_variables(x)]
+        objects = model, [arguments[key] for key in mutable]
         definition, before = nnx.split(objects, graph=self.graph)
 
         def loss_of(params: PyTree) -> PyTree:
-            own = own_model, own_objects = nnx.merge(definition, before, copy=True)
+            own = own_model, copies = nnx.merge(definition, before, copy=True)
             nnx.update(own_model, params)
-            copies = iter(own_objects)
-            value = loss_fn(own_model, *(next(copies) if _has_variables(x) else x for x in args))
-            loss, _ = value if has_aux else (value, None)
+            given = arguments | dict(zip(mutable, copies, strict=True))
+            old = _arrays_by_path(nnx.state(own, graph=self.graph))
+            positional = [given.pop(position) for position in range(len(args))]
+            results = loss_fn(own_model, *positional, **given)
             # A variable that kept its value may be a weight, which must not outlive its update.
-            old = set(map(id, jax.tree.leaves((before, params))))
-            after = nnx.to_flat_state(nnx.as_pure(nnx.state(own, graph=self.graph)))
-            changed = [
-                (path, x) for path, x in after if not set(map(id, jax.tree.leaves(x))) <= old
-            ]
-            return loss, (value, nnx.from_flat_state(changed))
+            written = _written_since(old, nnx.state(own, graph=self.graph))
+            return value_of(results, has_aux=has_aux), (results, written)
 
-        def how(tx: PyTree, _: None, state: PyTree, params: PyTree, **extra: object) -> PyTree:
-            train_step = value_and_step(loss_of, tx, has_aux=True)
-            (_, (value, changed)), params, state = train_step(params, state, **extra)
-            nnx.update(objects, changed)
-            return params, state, value
+        def how(tx: PyTree, _: None, state: PyTree, params: PyTree, **extra: PyTree) -> PyTree:
+            def update(grads: PyTree, results: PyTree) -> tuple[PyTree, ...]:
+                _, (_, written) = results
+                return step(tx, grads, state, _overwritten(params, written.get(0, {})), **extra)
 
-        return self._apply(how, model, None, extra)[2]
+            objective = Objective(loss=loss_of, params=params, state=state, has_aux=True)
+            (_, (results, written)), *new = trained_once(
+                objective, update, is_traced=is_traced(params, state)
+            )
+            nnx.update(objects, written)
+            return *new, results
+
+        return self._apply(how, model, None, dict(for_step))[2]
 
 
 class TrainState(train_state.TrainState):
     """`flax.training.train_state.TrainState`, with metrics and this library's keyword arguments."""
 
     def _apply(self, how: Stepper, grads: PyTree, fields: dict[str, object]) -> tuple[PyTree, ...]:
-        # A subclass may have a field of such a name.
-        optional = (k for k in (*WINDOW_ARGUMENTS, "per_leaf") if not hasattr(self, k))
-        extra = {k: fields.pop(k) for k in (*STEP_ARGUMENTS, "shardings", *optional) if k in fields}
+        ours = {*KNOWN_ARGUMENTS, "per_leaf"} - {x.name for x in dataclasses.fields(self)}
+        extra = {name: fields.pop(name) for name in ours & fields.keys()}
         is_fp8 = OVERWRITE_WITH_GRADIENT in grads
         own, params = (grads["params"], self.params["params"]) if is_fp8 else (grads, self.params)
         params, state, *metrics = how(self.tx, own, self.opt_state, params, **extra)
@@ -154,7 +181,7 @@ class TrainState(train_state.TrainState):
     def apply_gradients(self, *, grads: PyTree, **kwargs: object) -> Self:
         """The keyword arguments that this library knows, such as `grad_scale`, go to `step`.
 
-        Others replace fields, as in Flax.
+        Others replace fields, as in Flax, and so does any that names a field of a subclass.
         """
         return self._apply(step, grads, kwargs)[0]
 
@@ -173,15 +200,25 @@ class TrainState(train_state.TrainState):
         has_aux: bool = False,
         **extra: object,
     ) -> tuple[PyTree, Self]:
-        """`optax_ext.value_and_step` for `loss_fn(params, *args)`. Keyword arguments go to `step`.
+        """`optax_ext.value_and_step` for `loss_fn(params, *args)`.
+
+        The loss gets the keywords that it names, and `step` the others.
 
         Returns:
             The loss, or with `has_aux` the loss and the auxiliary result, and then the new state.
         """
         if isinstance(self.params, Mapping) and OVERWRITE_WITH_GRADIENT in self.params:
             # These statistics are replaced by their gradients, which only the ordinary step gives.
-            value, grads = jax.value_and_grad(loss_fn, has_aux=has_aux)(self.params, *args)
-            return value, self._apply(functools.partial(step, **extra), grads, {})[0]
+            for_loss, for_step = shared_out(loss_fn, len(args), extra)
+            objective = Objective(
+                loss=lambda params: loss_fn(params, *args, **for_loss),
+                params=self.params,
+                state=self.opt_state,
+                has_aux=has_aux,
+            )
+            objective.check_is_unscaled()
+            grads, value = objective.gradients()
+            return value, self._apply(functools.partial(step, **for_step), grads, {})[0]
         train_step = value_and_step(loss_fn, self.tx, has_aux=has_aux)
         value, params, state = train_step(self.params, self.opt_state, *args, **extra)
         return value, self.replace(step=self.step + 1, params=params, opt_state=state)

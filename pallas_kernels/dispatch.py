@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -33,7 +32,7 @@ class Request:
 
     def in_environment(self) -> "Request":
         """The request, with what "auto" means in this environment."""
-        switch = os.environ.get(trust.SWITCH, "").strip().lower() or "auto"
+        switch = trust.switch()
         if switch not in ("auto", "xla"):
             raise ValueError(
                 f"{trust.SWITCH}={switch} is not supported. Set it to xla or auto, or force a "

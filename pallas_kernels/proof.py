@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from pallas_kernels.backends import Backend
 from pallas_kernels.target import Target
@@ -32,9 +33,19 @@ def _update(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
     """Uses each kind of operation that an optimizer and its formats do."""
     grad = operands["grad"].astype(jnp.float32)
     mu = operands["mu"] + grad
-    param = operands["param"] - scalars["rate"] * tile.divide(mu, jnp.sqrt(grad * grad + 1))
-    code = ((tile.index() * 0x3779B1) >> 26) ^ operands["code"].astype(jnp.int32)
-    results = {"param": param, "mu": mu}
+    param = operands["param"] - scalars["rate"] * tile.divide(mu, tile.root(grad * grad + 1))
+    hashed = (tile.index() * 0x3779B1) >> 26
+    # The formats work on a float's bits, and shift them by amounts that differ by element.
+    bits = lax.bitcast_convert_type(grad, jnp.int32)
+    places = 25 + (hashed & 3)
+    shifted = (bits >> places) ^ lax.shift_right_logical(bits << (hashed & 7), places)
+    code = hashed ^ shifted ^ operands["code"].astype(jnp.int32)
+    flipped = lax.bitcast_convert_type(bits ^ ((hashed & 63) << 16), jnp.float32)
+    results = {
+        "param": param,
+        "mu": mu,
+        "half": (flipped + operands["half"].astype(jnp.float32)).astype(jnp.bfloat16),
+    }
     if "scale" in operands:
         results["scale"] = tile.block_max(jnp.abs(code)).astype(jnp.int16)
         code = jnp.where(grad > 0, code, tile.spread(operands["scale"].astype(jnp.int32)))
@@ -52,7 +63,8 @@ def sample(kernel: Backend, target: Target, *, stacked: bool) -> tuple[list[Task
     def values(shape: tuple[int, ...], dtype: Any) -> Any:
         return random.uniform(-9, 9, shape).astype(dtype)
 
-    dtypes = {"param": np.float32, "mu": np.float32, "grad": jnp.bfloat16, "code": np.int8}
+    dtypes = {"param": "float32", "mu": "float32", "code": "int8"}
+    dtypes |= {"grad": "bfloat16", "half": "bfloat16"}
     tasks = []
     for number, shape in enumerate(_STACKED if stacked else _FLAT):
         elements = {name: values(shape, dtype) for name, dtype in dtypes.items()}
@@ -86,7 +98,9 @@ def difference(kernels: list[Arrays], xlas: list[Arrays]) -> str | None:
     """Where the results of `on_kernel` and `on_xla` differ, if they do."""
     for found, expected in zip(kernels, xlas, strict=True):
         for name, x in expected.items():
-            wrong = ~np.isclose(found[name], x, rtol=_TOLERANCE, atol=_TOLERANCE)
+            wrong = ~np.isclose(
+                np.float32(found[name]), np.float32(x), rtol=_TOLERANCE, atol=_TOLERANCE
+            )
             if wrong.any():
                 return f"{wrong.sum()} of {wrong.size} values of {name} differ from XLA's"
     return None

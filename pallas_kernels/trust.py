@@ -1,6 +1,7 @@
 """What this process has learnt about each kernel: that it has proved itself, or how it failed."""
 
 import functools
+import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable
@@ -11,6 +12,7 @@ import jax
 from pallas_kernels import backends, proof
 from pallas_kernels.target import Target
 from pallas_kernels.task import Scalars, Task
+from pallas_kernels.tracing.graph import Graph
 from pallas_kernels.tracing.lowering import apart
 
 SWITCH = "OPTAX_EXT_BACKEND"
@@ -38,7 +40,13 @@ def cause(error: Exception) -> str:
     return f"{type(error).__name__}: {first_line[:300]}"
 
 
+def switch() -> str:
+    return os.environ.get(SWITCH, "").strip().lower() or "auto"
+
+
 def _warn(reason: str) -> None:
+    if switch() == "xla":
+        return
     warnings.warn(
         f"optax_ext runs on XLA, because {reason}. The results are right, but may be slower. "
         f"Set {SWITCH}=xla to turn the kernels and this warning off.",
@@ -77,6 +85,13 @@ def give_up(target: Target, error: Exception, *, forced: bool = False) -> None:
     name = backends.KERNEL_OF_PLATFORM.get(target.platform or "")
     culprit = f"the {name.upper()} kernel" if name else f"our hook into JAX {jax.__version__}"
     _revoke(name, f"{culprit} failed ({cause(error)})")
+
+
+def checked(graph: Graph) -> Graph:
+    """If JAX's traces can no longer be read, the kernels' other hooks are not trusted either."""
+    if graph.failure:
+        give_up(Target(), graph.failure)
+    return graph
 
 
 def lowered(function: Callable[..., Any], args: Any, device: Any) -> Any:

@@ -10,8 +10,7 @@ from optax_ext.flax import Optimizer, TrainState
 from tests.helpers import assert_close
 from tests.steps.scanned_models import X
 
-pytestmark = pytest.mark.filterwarnings("error:value_and_step updates no leaf")
-
+IS_EARLY = pytest.mark.filterwarnings("error:value_and_step updates no leaf")
 TX = optax_ext.adamw(0.01, eps=1e-3, clip_norm=0.1)
 
 
@@ -44,6 +43,7 @@ def arrays(*objects):
 
 @pytest.mark.every_version
 @pytest.mark.parametrize(("build", "has_aux"), [(looped, True), (scanned, False)])
+@IS_EARLY
 def test_nnx_streams_and_statistics_change_as_under_value_and_grad(build, has_aux):
     forward = build()[1]
 
@@ -69,6 +69,7 @@ def test_nnx_streams_and_statistics_change_as_under_value_and_grad(build, has_au
     assert_close(run(early), run(usual), atol=1e-5)
 
 
+@IS_EARLY
 def test_nnx_leaves_the_variables_that_it_does_not_train():
     model, _ = looped()
     before = nnx.clone(model)
@@ -78,6 +79,62 @@ def test_nnx_leaves_the_variables_that_it_does_not_train():
     assert (old.linear.bias[...] == new.linear.bias[...]).all()
     assert (old.linear.kernel[...] != new.linear.kernel[...]).any()
     assert optimizer.step[...] == 1
+
+
+class Writer(nnx.Module):
+    def __init__(self, rngs):
+        self.linear = nnx.Linear(48, 48, rngs=rngs)
+        self.now = nnx.BatchStat(jnp.ones(()))
+        self.before = nnx.BatchStat(jnp.zeros(()))
+        self.old_bias = nnx.BatchStat(jnp.ones(48))
+
+    def __call__(self, x, gain):
+        self.before[...] = self.now[...]
+        self.old_bias[...] = self.linear.bias[...]
+        self.now[...] += gain
+        y = self.linear(x)
+        self.sow(nnx.Intermediate, "seen", y.mean())
+        return y
+
+
+WRITERS = {
+    "SpectralNorm": lambda rngs: nnx.SpectralNorm(nnx.Linear(48, 48, rngs=rngs), rngs=rngs),
+    "WeightNorm": lambda rngs: nnx.WeightNorm(nnx.Linear(48, 48, rngs=rngs), rngs=rngs),
+    "copies and sow": Writer,
+}
+
+
+@pytest.mark.every_version
+@pytest.mark.filterwarnings("ignore:value_and_step updates no leaf", "ignore:Using 'Module.sow")
+@pytest.mark.parametrize("name", WRITERS)
+def test_whatever_the_loss_writes_stays_written(name):
+    def loss(model, x, gain=1.0):
+        return gain * jnp.mean(model(x, *[gain] * isinstance(model, Writer)) ** 2)
+
+    def usual(model, optimizer):
+        optimizer.update(model, nnx.grad(loss)(model, X, 2.0))
+
+    def early(model, optimizer):
+        optimizer.value_and_update(model, loss, X, gain=2.0)
+
+    def run(train_step):
+        model = WRITERS[name](nnx.Rngs(0))
+        objects = model, Optimizer(model, TX, wrt=nnx.Param)
+        for _ in range(2):
+            nnx.jit(train_step)(*objects)
+        return arrays(*objects)
+
+    assert_close(run(early), run(usual), atol=1e-5)
+
+
+@pytest.mark.parametrize("name", ["grad_scale", "found_inf", "shardings"])
+def test_a_field_of_a_subclass_is_replaced_whatever_its_name(name):
+    kind = type("WithField", (TrainState,), {"__annotations__": {name: float}})
+    params = {"w": jnp.ones(2)}
+    tx = optax_ext.adam(0.2, eps=1.0)
+    state = kind.create(apply_fn=None, params=params, tx=tx, **{name: 1.0})
+    state = state.apply_gradients(grads=params, **{name: 8.0})
+    assert_close((getattr(state, name), state.params["w"]), (8, jnp.full(2, 0.9)))
 
 
 class Network(linen.Module):
@@ -90,6 +147,7 @@ class Network(linen.Module):
 
 
 @pytest.mark.every_version
+@IS_EARLY
 def test_a_train_state_gets_the_value_and_the_step_of_apply_gradients():
     variables = Network().init(jax.random.key(0), X)
     state = TrainState.create(apply_fn=Network().apply, params=variables["params"], tx=TX)

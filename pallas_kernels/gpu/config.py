@@ -1,5 +1,8 @@
-"""The sizes of the GPU kernels' tiles and launches. No result depends on them, except for the last
-bits of a sum."""
+"""The sizes of the GPU kernels' tiles and launches.
+
+The last bits of a result may depend on them: they set the order of a sum, and the compiler may
+contract other products and sums in another shape of tile.
+"""
 
 import contextlib
 import contextvars

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from pallas_kernels.tracing import jaxprs
+from pallas_kernels.tracing.dependence import dependents
 from pallas_kernels.tracing.jaxprs import MOVED, Equation, Jaxpr
 
 HANDS_ON = frozenset(
@@ -98,7 +99,8 @@ class Graph:
         self._known: dict[Hashable, Node] = {}
         self._insides: dict[Operation, list[list[Node]]] = {}
         self.operations: list[Operation] = []
-        self.is_readable = True
+        self.failure: Exception | None = None
+        """Why the trace cannot be read."""
         leaves, structure = jax.tree.flatten(args)
         inputs = [Node(jax.typeof(x), x) for x in leaves]
         self.inputs = jax.tree.unflatten(structure, inputs)
@@ -118,13 +120,17 @@ class Graph:
         jaxpr, types = jax.make_jaxpr(traced_results, return_shape=True)(*args)
         try:
             outputs = self._add(jaxpr, inputs, prunes=prunes)
-        except MOVED:
-            self.is_readable = False
+        except (*MOVED, TypeError) as error:
+            self.failure = error
             whole = Equation("an unreadable trace", {}, list(map(jax.typeof, types)), run_whole)
             self.operations = [Operation(whole, inputs)]
             outputs = self.operations[0].outputs
         self._function, self._jaxpr, self._outline = function, jaxpr, self.outputs
         self.outputs = self._filled(outputs)
+
+    @property
+    def is_readable(self) -> bool:
+        return self.failure is None
 
     def _filled(self, traced: Iterable[Node]) -> Any:
         nodes = iter(traced)
@@ -205,6 +211,20 @@ class Graph:
         return nodes | {
             node for operation in self.operations_for(nodes) for node in operation.inputs
         }
+
+    def unused(self, inputs: Iterable[Node]) -> set[Node]:
+        """Those of these inputs on which no result depends."""
+        if self.is_readable:
+            return set(inputs) - self.read_by(jax.tree.leaves(self.outputs))
+        (whole,) = self.operations
+
+        def is_used(node: Node) -> bool:
+            def results(value: jax.Array) -> Sequence[jax.Array]:
+                return whole.equation.run(*(value if x is node else x.value for x in whole.inputs))
+
+            return any(dependents(results, node.value))
+
+        return {node for node in inputs if not is_used(node)}
 
     def compute(self, wanted: Iterable[Node], *, with_effects: bool = False) -> None:
         """Gives these nodes their `value`, from the values of the inputs."""

@@ -58,14 +58,14 @@ def is_literal(variable: Any) -> bool:
 
 
 def _equation(eqn: Any) -> Equation:
-    from jax.extend import source_info_util as sources
+    from jax.extend.source_info_util import current_name_stack, user_context
 
     primitive = eqn.primitive
-    bind_params, context, source = primitive.get_bind_params, eqn.ctx, eqn.source_info
+    bind_params, context = primitive.get_bind_params, eqn.ctx
+    traceback, scopes = eqn.source_info.traceback, eqn.source_info.name_stack
 
     def run(*inputs: Any) -> Sequence[jax.Array]:
-        scopes = sources.current_name_stack() + source.name_stack
-        with context.manager, sources.user_context(source.traceback, name_stack=scopes):
+        with context.manager, user_context(traceback, name_stack=current_name_stack() + scopes):
             results = primitive.bind(*inputs, **bind_params(eqn.params))
         return results if primitive.multiple_results else [results]
 

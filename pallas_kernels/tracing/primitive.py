@@ -107,7 +107,18 @@ def sees_sums() -> bool:
 
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
-    equation = rest[-1]  # JAX 0.12 passes one argument more than 0.10.
+    """If JAX has changed, nothing is dropped here, and XLA drops what it can."""
+    try:
+        # JAX 0.12 passes one argument more than 0.10.
+        (equation,) = rest[1:] if len(rest) == 2 else rest
+        return _narrowed(used, equation)
+    except (*MOVED, TypeError, ValueError) as error:
+        trust.give_up(Target(), error)
+        equation = next(x for x in rest if hasattr(x, "primitive"))
+        return [True] * len(equation.invars), equation
+
+
+def _narrowed(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     form: _Form = equation.params["form"]
     if not any(used) and not form.callbacks:
         return [False] * len(equation.invars), None

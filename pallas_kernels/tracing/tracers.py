@@ -133,3 +133,12 @@ def producer(x: Value) -> Producer | None:
         return _producer(x)
     except MOVED:
         return None
+
+
+def comes_from(x: Any, scalar: jax.Array, depth: int = 4) -> bool:
+    """Whether `x` is that scalar, or another that is seen to be computed from it."""
+    if x is scalar or not depth or getattr(x, "shape", None) != ():
+        return x is scalar
+    operation = producer(x)
+    inputs = map(operation.input, range(operation.count)) if operation else ()
+    return any(comes_from(each, scalar, depth - 1) for each in inputs)

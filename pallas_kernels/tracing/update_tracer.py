@@ -118,6 +118,12 @@ def _scaled(update: Any, factor: Any, operation: Operation) -> Any:
     return with_destination(value.astype(result.dtype), known)
 
 
+def _is_being_recorded() -> bool:
+    from jax.extend.core import find_top_trace
+
+    return type(find_top_trace(())).__name__ == "DynamicJaxprTrace"
+
+
 @functools.cache
 def _update_type() -> Any:
     from jax.interpreters.partial_eval import DynamicJaxprTracer
@@ -174,6 +180,8 @@ def _update_type() -> Any:
             return with_destination(result, self.destination)
 
     def probe(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        if not _is_being_recorded():
+            raise TypeError("the trace of jax.jit is no longer known")
         update = Update(jax.lax.neg(x), Destination(old=x, new=jax.lax.sin(x)))
         return x + update, jax.lax.abs(update)
 
@@ -186,10 +194,8 @@ def _update_type() -> Any:
 
 def sees_sums() -> bool:
     """Whether `with_destination` works in the current trace. It raises if JAX has changed."""
-    from jax.extend.core import find_top_trace
-
     _update_type()
-    return type(find_top_trace(())).__name__ == "DynamicJaxprTrace"
+    return _is_being_recorded()
 
 
 def with_destination(update: Any, destination: Destination) -> Any:

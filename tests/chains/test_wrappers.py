@@ -29,12 +29,6 @@ def test_extra_arguments_reach_the_optimizer_under_multi_steps(backend, route):
     assert_close(train(tx, ONE, [8 * ONE] * 2, route, grad_scale=8.0)[0], 0.95 * ONE)
 
 
-def test_a_wrapper_that_drops_an_argument_is_reported():
-    tx = optax.chain(optax.MultiSteps(optax_ext.adam(0.1), 2).gradient_transformation())
-    with pytest.warns(UserWarning, match="drops skip_update"):
-        optax_ext.step(tx, ONE, tx.init(ONE), ONE, skip_update=True)
-
-
 @pytest.mark.parametrize("order", [("step", "update"), ("update", "step")], ids="-".join)
 def test_a_jitted_update_gives_the_same_whatever_ran_before(order):
     tx = optax.chain(with_jitted_update(optax_ext.adam(1e-6)), optax.scale(1e4))
@@ -77,21 +71,6 @@ def test_map_params_works_with_a_new_transformation(dtypes):
     state = optax_ext.adam(0.1).init(params)
     mapped = optax.tree.map_params(optax_ext.adam(0.1), lambda x: x + 1, state)
     assert_identical(mapped, jax.tree.map(lambda x: x + 1 if x.ndim else x, state))
-
-
-@pytest.mark.parametrize(
-    "tx",
-    [
-        optax.chain(optax_ext.adam(1e-3), optax.clip(0.5)),
-        optax.apply_if_finite(optax.chain(optax_ext.adam(1e-3), optax.scale(0.5)), 3),
-        optax.chain(optax_ext.scale_by_adam(), optax.clip(0.5), optax.scale(-1e-3)),
-    ],
-    ids=["function", "cond", "direction"],
-)
-def test_a_chain_that_would_freeze_16_bit_weights_warns(tx):
-    params = ONE.astype("bfloat16")
-    with pytest.warns(UserWarning, match=r"master weights.*optax_ext\.fuse"):
-        optax_ext.step(tx, params, tx.init(params), params, value=1.0)
 
 
 @pytest.mark.filterwarnings("error")
@@ -146,31 +125,26 @@ WRAPPERS = [
 ]
 
 
-@pytest.mark.filterwarnings("ignore:A wrapper in tx drops", "ignore:.*small steps are lost")
 @pytest.mark.parametrize("seed", range(16))
 def test_step_equals_update_in_random_nestings(seed):
     rng = np.random.default_rng(seed)
     tx = optax_ext.adamw(0.1, eps=0.1, clip_norm=3.0)
     for wrap in rng.choice(WRAPPERS, rng.integers(1, 4)):
         tx = wrap(tx)
-    dtype, results = "bfloat16" if seed % 4 == 1 else "float32", []
+    results = []
     for route in ("step", "update"):
         call = functools.partial(advance, tx, route)
-        call, params = jax.jit(call) if seed % 2 else call, random_tree(SHAPES, dtype)
+        call, params = jax.jit(call) if seed % 2 else call, random_tree(SHAPES)
         state = tx.init(params)
         for number in range(4):
-            extra = dict(grad_scale=jnp.float32(2 + number), skip_update=jnp.array(number == 1))
-            params, state = call(random_tree(SHAPES, seed=number), state, params, **extra)
-        results.append((params, state))
+            grads, extra = random_tree(SHAPES, seed=number), {}
+            if route == "step":  # Its arguments cover transformations that do not know them.
+                grads = optax.tree.scale(jnp.inf if number == 1 else 2.0**number, grads)
+                extra = dict(grad_scale=jnp.float32(2**number), found_inf=jnp.array(number == 1))
+            if route == "step" or number != 1:
+                params, state = call(grads, state, params, **extra)
+        results.append(params)
     assert_close(*results)
-
-
-@pytest.mark.filterwarnings("error")
-def test_flatten_keeps_16_bit_weights_moving_and_gets_no_warning():
-    tx, params = optax.flatten(optax_ext.adam(1e-3)), [ONE.astype("bfloat16")] * 2
-    assert_close(repeat(tx, params, params, 100)[0], [0.9 * ONE] * 2, rtol=2**-8)
-    with pytest.warns(UserWarning, match="small steps are lost"):
-        train(optax.chain(tx, optax.scale(0.5)), params, [params])
 
 
 def test_eager_steps_keep_only_the_latest_transformations_alive():

@@ -2,11 +2,12 @@
 
 import equinox
 import jax
-import optax
 from flax import linen, nnx
 
 import optax_ext
 import optax_ext.flax
+from pallas_kernels.places import in_device_memory
+from tests.sums import SUMS
 
 SPECS = {"bias": (None,), "kernel": (None, "x"), "stack": (None, "x", None)}
 
@@ -28,36 +29,40 @@ class Dicts:
     def masters(self, run):
         return self.arrays(optax_ext.get_masters(self.tx, run["state"], run["params"]))
 
-    def advance(self, run, loss, route):
-        tx, params, state = self.tx, run["params"], run["state"]
+    def advance(self, run, call):
+        """The new run, and the metrics if they are asked for."""
+        tx, params, state, setting = self.tx, run["params"], run["state"], call.setting
 
         def loss_of(params):
-            return loss(self.arrays(params))
+            return call.loss(self.arrays(params), state)
 
-        if route == "value_and_step":
-            _, params, state = optax_ext.value_and_step(loss_of, tx)(params, state)
-        elif route == "update":
-            updates, state = tx.update(jax.grad(loss_of)(params), state, params)
-            params = optax.apply_updates(params, updates)
-        else:
-            params, state, *_ = getattr(optax_ext, route)(
-                tx, jax.grad(loss_of)(params), state, params
-            )
-        return {"params": params, "state": state}
+        if setting.route == "value_and_step":
+            train_step = optax_ext.value_and_step(loss_of, tx, with_metrics=bool(setting.metrics))
+            _, params, state, *metrics = train_step(params, state, **call.extra)
+            return {"params": params, "state": state}, metrics
+        grads = call.in_its_form(jax.grad(loss_of)(in_device_memory(params)))
+        if setting.route == "update":
+            updates, state = tx.update(grads, state, params, **call.extra)
+            return {"params": SUMS[setting.sum](params, updates), "state": state}, []
+        step = optax_ext.step_with_metrics if setting.metrics else optax_ext.step
+        params, state, *metrics = step(tx, grads, state, params, **call.extra)
+        return {"params": params, "state": state}, metrics
 
 
 class LinenBoxes(Dicts):
     def boxed(self, arrays):
         return {name: linen.Partitioned(x, SPECS[name]) for name, x in arrays.items()}
 
-    def advance(self, run, loss, route):
-        if route != "value_and_step":
-            return super().advance(run, loss, route)
-        state = optax_ext.flax.TrainState(
+    def advance(self, run, call):
+        if call.setting.route != "value_and_step" or call.setting.metrics:
+            return super().advance(run, call)
+        old = optax_ext.flax.TrainState(
             step=0, apply_fn=None, params=run["params"], tx=self.tx, opt_state=run["state"]
         )
-        _, state = state.value_and_apply(lambda params: loss(self.arrays(params)))
-        return {"params": state.params, "state": state.opt_state}
+        _, new = old.value_and_apply(
+            lambda x: call.loss(self.arrays(x), old.opt_state), **call.extra
+        )
+        return {"params": new.params, "state": new.opt_state}, []
 
 
 class _Module(equinox.Module):
@@ -87,23 +92,24 @@ class Nnx(Dicts):
         arguments = nnx.as_pure((objects["state"].opt_state, nnx.state(objects["params"])))
         return self.arrays(optax_ext.get_masters(self.tx, *arguments))
 
-    def advance(self, run, loss, route):
+    def advance(self, run, call):
         objects = nnx.merge(self.graph, run)
-        model, optimizer = objects["params"], objects["state"]
+        model, optimizer, setting = objects["params"], objects["state"], call.setting
+        state, metrics = nnx.as_pure(optimizer.opt_state), []
 
         def loss_of(model):
-            return loss(self.arrays(nnx.state(model)))
+            return call.loss(self.arrays(nnx.state(model)), state)
 
-        grads = nnx.grad(loss_of)(model)
-        if route == "value_and_step":
-            optimizer.value_and_update(model, loss_of)
-        elif route == "update":
-            nnx.Optimizer.update(optimizer, model, grads)
-        elif route == "step_with_metrics":
-            optimizer.update_with_metrics(model, grads)
+        grads = nnx.grad(loss_of)(in_device_memory(model))
+        if setting.route == "value_and_step":
+            optimizer.value_and_update(model, loss_of, **call.extra)
+        elif setting.route == "update":
+            nnx.Optimizer.update(optimizer, model, grads, **call.extra)
+        elif setting.metrics:
+            metrics = [optimizer.update_with_metrics(model, grads, **call.extra)]
         else:
-            optimizer.update(model, grads)
-        return nnx.state(objects)
+            optimizer.update(model, grads, **call.extra)
+        return nnx.state(objects), metrics
 
 
 HOLDERS = {"dicts": Dicts, "NNX": Nnx, "Linen": LinenBoxes, "Equinox": Equinox}

@@ -8,7 +8,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from hypothesis import strategies as st
 
 import optax_ext
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES
@@ -33,6 +32,8 @@ STORAGES = {
     "8-bit state": Storage("float32", {"state_dtype": "int8"}, 0.1),
     "3 bytes": Storage("bfloat16", THREE_BYTES, 0.35),
 }
+LAST_DIGIT = {"bfloat16": 2.0**-11, "float16": 2.0**-14, "float32": 2.0**-11}
+"""Of a weight between 1/16 and 1/8. A float32 one takes the steps that bfloat16 does."""
 ROUNDED_WEIGHTS = 0.15
 """The error where a later transformation leaves the weights no master."""
 
@@ -124,6 +125,16 @@ OPTIMIZERS = {
     "muon in sections": (_muon_in_sections, _plain_muon(optax.adam, sections=2)),
 }
 TAKE_4_BITS = {"adam", "adamw", "direction"}
+TAKE_LR_SCALE = {"adam", "adamw", "amsgrad", "adadelta", "muon", "muon in sections"}
+
+
+def _lr_scales(params):
+    by_rank = {1: 0.5, 2: 1.0, 3: np.float32([0.5, 1, 1.5]).reshape(3, 1, 1)}
+    return jax.tree.map(lambda x: by_rank[x.ndim], params)
+
+
+def _with_lr_scales(updates, _):
+    return jax.tree.map(jnp.multiply, updates, _lr_scales(updates))
 
 
 def _for_both(wrap):
@@ -138,77 +149,122 @@ def _masked(tx):
 
 
 def _partition(other):
+    """`other` takes the rate."""
+
     def labels(params):
         return jax.tree.map(lambda x: "other" if x.ndim == 2 else "ours", params)
 
-    return lambda tx: optax.partition({"ours": tx, "other": other}, labels)
+    return lambda tx, rate: optax.partition({"ours": tx, "other": other(rate)}, labels)
 
 
 def _multi_steps(tx):
     return optax.MultiSteps(tx, 2).gradient_transformation()
 
 
+def batch_weight(number):
+    return 1.0 + 2 * (number % 2)
+
+
+def _weighted_multi_steps(tx):
+    return optax.chain(optax.scale_by_schedule(lambda n: batch_weight(n) / 2), _multi_steps(tx))
+
+
+def _followed_by(follower):
+    return _for_both(lambda tx: optax.chain(tx, follower))
+
+
+# Each is a pair of ours and Optax's.
 WRAPPERS = {
     "clip": _for_both(lambda tx: optax.chain(optax.clip_by_global_norm(2 * CLIP), tx)),
-    "scale": _for_both(lambda tx: optax.chain(tx, optax.scale(1.5))),
-    "schedule": _for_both(lambda tx: optax.chain(tx, optax.scale_by_schedule(lambda n: 1 + n / 4))),
+    "scale": _followed_by(optax.scale(0.5)),
+    "schedule": _followed_by(optax.scale_by_schedule(lambda n: 1 + n % 4 / 4)),
+    "sometimes 1": _followed_by(optax.scale_by_schedule(lambda n: 1.0 * (n % 4 == 1))),
+    "ema": _followed_by(optax.ema(0.5)),
     "masked": _for_both(_masked),
-    "frozen part": _for_both(_partition(optax.set_to_zero())),
-    "second part": (
-        _partition(optax_ext.adam(RATE, eps=EPS)),
-        _partition(optax.adam(RATE, eps=EPS)),
-    ),
     "MultiSteps": _for_both(_multi_steps),
     "apply_if_finite": _for_both(lambda tx: optax.apply_if_finite(tx, 9)),
     "accumulate": (lambda tx: optax_ext.accumulate(tx, 2), _multi_steps),
+    "weighted": (lambda tx: optax_ext.accumulate(tx, 2, weighted=True), _weighted_multi_steps),
     "loss scale": (
-        lambda tx: optax_ext.dynamic_loss_scale(tx, LOSS_SCALE),
+        lambda tx: optax_ext.dynamic_loss_scale(tx, LOSS_SCALE, growth_interval=10**6),
         lambda tx: optax.chain(optax.scale(1 / LOSS_SCALE), tx),
     ),
-    "with_shardings": (None, lambda tx: tx),
     "fuse": (optax_ext.fuse, lambda tx: tx),
 }
-WINDOWS = {"MultiSteps", "accumulate"}
+PARTITIONS = {
+    "frozen part": _for_both(_partition(lambda _: optax.set_to_zero())),
+    "second part": tuple(map(_partition, _both("adam", eps=EPS))),
+}
+ALL_WRAPPERS = (*WRAPPERS, *PARTITIONS, "with_shardings")
+WINDOWS = {"MultiSteps", "accumulate", "weighted"}
+FACTORS = {"scale", "schedule", "sometimes 1"}
+CONDS = {"MultiSteps", "apply_if_finite"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
-    optimizer: str
-    storage: str
+    optimizer: str = "adam"
+    storage: str = "float32"
     is_guarded: bool = False
     is_injected: bool = False
+    has_lr_scale: bool = False
+    is_slow: bool = False
+    """Whether its steps lie far below the last digit of a 16-bit weight."""
     wrappers: tuple[str, ...] = ()
     """From the innermost to the outermost."""
+
+    @property
+    def dtype(self):
+        return STORAGES[self.storage].dtype
+
+    @property
+    def rate(self):
+        # An element of Muon's direction is about a tenth of Adam's.
+        share = 1 / 2 if "muon" in self.optimizer else 1 / 8
+        return share * LAST_DIGIT[self.dtype] if self.is_slow else RATE
+
+    def has_any(self, *names):
+        return not set(names).isdisjoint(self.wrappers)
+
+    def _wrapped(self, tx, side, shardings=None):
+        for name in self.wrappers:
+            if name in PARTITIONS:
+                tx = PARTITIONS[name][side](tx, self.rate)
+            elif name in WRAPPERS:
+                tx = WRAPPERS[name][side](tx)
+            elif shardings:
+                tx = optax_ext.with_shardings(tx, shardings)
+        return tx
 
     def ours(self, shardings):
         options = dict(STORAGES[self.storage].options)
         options |= {"clip_norm": CLIP, "skip_nonfinite": True} if self.is_guarded else {}
+        options |= {"lr_scale": _lr_scales} if self.has_lr_scale else {}
 
         def build(learning_rate):
             return OPTIMIZERS[self.optimizer][0](learning_rate, **options)
 
         if self.is_injected:
             build = optax.inject_hyperparams(build, hyperparam_dtype=jnp.float32)
-        tx = build(RATE)
-        for name in self.wrappers:
-            is_told = name == "with_shardings"
-            tx = optax_ext.with_shardings(tx, shardings) if is_told else WRAPPERS[name][0](tx)
-        return tx
+        return self._wrapped(build(self.rate), side=0, shardings=shardings)
 
     def plain(self):
-        tx = OPTIMIZERS[self.optimizer][1](RATE)
+        tx = OPTIMIZERS[self.optimizer][1](self.rate)
         tx = optax.chain(optax.clip_by_global_norm(CLIP), tx) if self.is_guarded else tx
-        return functools.reduce(lambda tx, name: WRAPPERS[name][1](tx), self.wrappers, tx)
+        tx = optax.chain(tx, optax.stateless(_with_lr_scales)) if self.has_lr_scale else tx
+        return self._wrapped(tx, side=1)
+
+    @property
+    def may_round_weights(self):
+        """Whether 16-bit weights may be left with no master, and be rounded stochastically."""
+        is_changed = self.optimizer == "direction" or self.has_any(*FACTORS)
+        return self.storage == "3 bytes" or (self.dtype != "float32" and is_changed)
 
     @property
     def error(self):
-        storage = STORAGES[self.storage]
-        is_changed = self.optimizer == "direction" or {"scale", "schedule"} & {*self.wrappers}
-        is_rounded = storage.dtype != "float32" and is_changed
+        rounding = ROUNDED_WEIGHTS * self.may_round_weights
         # Muon rounds its result to bfloat16.
-        return max(
-            storage.error, ROUNDED_WEIGHTS * bool(is_rounded), 0.01 * ("muon" in self.optimizer)
-        )
+        return max(STORAGES[self.storage].error, rounding, 0.01 * ("muon" in self.optimizer))
 
     @property
     def skips_a_nan(self):
@@ -217,26 +273,26 @@ class Recipe:
             return self.is_guarded and self.optimizer != "direction"
         return self.wrappers[-1] == "apply_if_finite"
 
+    @property
+    def needs_step(self):
+        """Through `update`, the manual says that these chains lose small steps."""
+        inner = [set(self.wrappers[:i]) for i, x in enumerate(self.wrappers) if x in FACTORS]
+        is_lost = "ema" in self.wrappers or any(x & CONDS for x in inner)
+        return is_lost and self.dtype != "float32"
 
-def _can_wrap(name, recipe):
-    """Leaves out what the manual refuses, and what Optax itself cannot do."""
-    inner, storage = set(recipe.wrappers), STORAGES[recipe.storage]
-    if name == "fuse":  # Only one layer may keep masters.
-        has_fuse = "fuse" in inner or recipe.optimizer.startswith("fused")
-        return not has_fuse and "master_weights" not in storage.options
-    if name == "apply_if_finite" and recipe.optimizer == "direction" and recipe.is_injected:
-        return storage.dtype == "float32"  # Optax's float32 rate widens only one of its branches.
-    if name in WINDOWS and inner & WINDOWS:  # Four calls would then make only one step.
-        return False
-    return name != "loss scale" or name not in inner
-
-
-@st.composite
-def recipes(draw):
-    storage = draw(st.sampled_from(list(STORAGES)))
-    names = [name for name in OPTIMIZERS if storage != "3 bytes" or name in TAKE_4_BITS]
-    recipe = Recipe(draw(st.sampled_from(names)), storage, draw(st.booleans()), draw(st.booleans()))
-    for _ in range(draw(st.sampled_from([1, 2, 3, 0]))):
-        name = draw(st.sampled_from([name for name in WRAPPERS if _can_wrap(name, recipe)]))
-        recipe = dataclasses.replace(recipe, wrappers=(*recipe.wrappers, name))
-    return recipe
+    def is_allowed(self):
+        """Leaves out what the manual refuses, and what Optax itself cannot do."""
+        names, options = self.wrappers, STORAGES[self.storage].options
+        keepers = names.count("fuse") + self.optimizer.startswith("fused")
+        # Optax's float32 rate would widen only one branch of the `cond`.
+        widens = self.optimizer == "direction" and self.is_injected and self.dtype != "float32"
+        refused = (
+            self.storage == "3 bytes" and self.optimizer not in TAKE_4_BITS,
+            self.has_lr_scale and self.optimizer not in TAKE_LR_SCALE,
+            "fuse" in names and (keepers > 1 or "master_weights" in options),
+            "apply_if_finite" in names and widens,
+            sum(name in WINDOWS for name in names) > 1,  # Four calls would make only one step.
+            names.count("loss scale") > 1,
+            "sometimes 1" in names and self.has_any(*WINDOWS),  # It could miss every window's end.
+        )
+        return not any(refused)

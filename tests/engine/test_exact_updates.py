@@ -45,8 +45,11 @@ def test_every_backend_gives_the_exact_step(backend, dtype):
     if backend["backend"] == "tpu":
         dtype = "bfloat16"
     ones = ONES.astype(dtype)
-    new, _ = repeat(optax.chain(adam(1e-4, **backend), optax.scale(0.5)), ones, ones, 4)
+    new, _ = repeat(optax.chain(adam(1e-4, **backend), optax.scale(0.5)), ones, ones, 4, "update")
     assert 1 - wide(new).mean() == pytest.approx(2e-4, rel=0.2)
+    tx = optax.chain(adam(1e-4, **backend), optax.scale(0.5))
+    new, state = repeat(tx, ones, ones, 4, "step")
+    assert_close(optax_ext.get_masters(tx, state, new), jnp.full(ones.shape, 1 - 2e-4))
 
 
 @pytest.mark.parametrize(

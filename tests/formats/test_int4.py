@@ -9,7 +9,14 @@ from flax import serialization
 from jax.sharding import AxisType
 
 import optax_ext
-from benchmarks.distance import beside_a_loud_one, distance_ratio, distances, noisy, shrinking
+from benchmarks.distance import (
+    beside_a_loud_one,
+    distance_ratio,
+    distances,
+    noisy,
+    ratios_by_period,
+    shrinking,
+)
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
 from optax_ext import interop
 from tests.helpers import assert_same_up_to_ties, jitted_advance, random_tree, train
@@ -86,6 +93,12 @@ def test_each_leaf_follows_its_own_choice():
 
 def test_it_travels_as_far_as_float32():
     assert 0.95 < distance_ratio(noisy, range(2000), "int4") < 1.05
+
+
+def test_no_period_of_the_gradient_resonates_with_the_rounding():
+    # Fibonacci numbers were the worst for a fixed turn, and powers of two could be for a round.
+    periods = [2, 3, 8, 21, 34, 51, 55, 64, 89, 128, 144, 150]
+    np.testing.assert_allclose(ratios_by_period(periods, "int4"), 1, atol=0.1)
 
 
 def test_converting_rounds_each_moment_to_its_nearest_code():

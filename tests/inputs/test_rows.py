@@ -123,3 +123,30 @@ def test_a_lazy_step_has_no_table_sized_temporary(dtype, options):
     step = jax.jit(lambda *args: optax_ext.step(tx, *args)[::-1], donate_argnums=(1, 2))
     compiled = step.lower(grad, jax.eval_shape(tx.init, table), table).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < table.size / 10
+
+
+@pytest.mark.every_version
+@pytest.mark.parametrize(
+    "first",
+    [
+        optax.clip(1),
+        optax.scale(2),
+        optax.clip_by_global_norm(1.0),
+        optax.stateless(lambda grads, _: jax.tree.map(lambda x: -x, grads)),
+    ],
+    ids=["clip", "scale", "global norm", "by hand"],
+)
+def test_a_transformation_that_would_change_the_ids_is_refused(first, route):
+    tx, table = optax.chain(first, optax_ext.adam(0.1)), jnp.ones((16, 2))
+    with pytest.raises(TypeError, match=r"RowGrad.*clip_norm"):
+        train(tx, table, [RowGrad(jnp.array([3, 7]), jnp.ones((2, 2)))], route)
+
+
+@pytest.mark.every_version
+def test_the_caller_and_the_wrappers_that_hand_it_on_may_map_over_it():
+    grad = jax.tree.map(jnp.asarray, RowGrad(np.array([3, 7]), np.ones((2, 2))))
+    tx = optax.inject_hyperparams(optax_ext.adam, hyperparam_dtype=jnp.float32)(0.1)
+    tx = optax.chain(optax.masked(tx, [True]))
+    tx = optax.partition({0: tx}, [0])
+    (new,), _ = train(tx, [jnp.ones((16, 2))], [[grad]], grad_scale=2.0)
+    assert np.flatnonzero(new[:, 0] != 1).tolist() == [3, 7]

@@ -25,7 +25,7 @@ from pallas_kernels.cpu import backend as cpu
 from pallas_kernels.cpu import ffi, instructions, machine
 from pallas_kernels.dispatch import Request
 from pallas_kernels.target import Target
-from pallas_kernels.task import Task
+from pallas_kernels.task import Task, Tile
 from pallas_kernels.tracing import jaxprs, tracers, update_tracer
 from tests.helpers import assert_close, backend_options, train
 
@@ -109,6 +109,22 @@ def test_a_forced_kernel_raises(fault, monkeypatch):
     fault(monkeypatch)
     with pytest.raises(Exception, match=f"{FAULTS[fault]}|halted"):
         train(optax_ext.adam(0.1, backend="cpu"), PARAMS, [PARAMS])
+
+
+@pytest.mark.parametrize("part", ["root", "bitcast", "shift", "bfloat16 store"])
+def test_the_self_check_uses_what_the_compact_modes_do(part):
+    (task, *_), _ = proof.sample(cpu, Target("cpu"), stacked=True)
+    roots = []
+    tile = Tile(lambda: jnp.zeros(task.elements["mu"].shape, "int32"))
+    tile = tile._replace(root=lambda x: roots.append(x) or x)
+    body = jax.make_jaxpr(lambda x: task.body(x, {"rate": 1.0}, tile))(task.elements)
+    shifts = [x for x in body.eqns if x.primitive.name.startswith("shift")]
+    assert {
+        "root": roots,
+        "bitcast": "bitcast_convert_type" in str(body),
+        "shift": len({x.primitive.name for x in shifts if x.invars[1].aval.ndim}) == 3,
+        "bfloat16 store": any(x.dtype == jnp.bfloat16 for x in body.out_avals),
+    }[part]
 
 
 def test_an_error_in_the_input_stays_an_error_and_costs_no_kernel():

@@ -391,3 +391,18 @@ def test_an_injected_rate_is_reported_from_within_a_cond():
 def test_bad_options_of_the_iteration_name_their_remedy(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         optax_ext.muon(0.1, matrices=True, **options)
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_an_idle_matrix_stops_and_one_with_a_tiny_gradient_does_not(state_dtype):
+    tx = optax_ext.muon(1.0, matrices=optax_ext.Matrix(1, 2), state_dtype=state_dtype)
+    zeros, grad = jnp.zeros((3, 64, 64)), random_tree({"g": (64, 64)})["g"]
+
+    def once(state, number):
+        grads = jnp.stack([grad, grad * (number == 0), grad * 1e-12])
+        step, state = optax_ext.step(tx, grads, state, zeros)
+        return state, jnp.linalg.norm(step, axis=(1, 2))
+
+    busy, idle, faint = jax.lax.scan(once, tx.init(zeros), jnp.arange(600))[1].T
+    assert 200 < idle.sum() / idle[0] <= 400
+    assert_close(faint, busy, rtol=0.02)

@@ -147,3 +147,24 @@ def test_weights_in_host_memory_stay_there():
     new, state = train(tx, params, [jnp.ones(2)])
     assert memory((new, state)) == {"pinned_host"}
     assert_close(new, jnp.full(2, 0.9))
+
+
+@pytest.mark.parametrize("axis_type", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax_ext.fuse(tx, state_dtype="int8"),
+        optax_ext.fuse,
+        lambda tx: optax_ext.accumulate(tx, 1),
+        lambda tx: optax_ext.dynamic_loss_scale(tx, 1),
+    ],
+    ids=["codes", "fuse", "accumulate", "loss scale"],
+)
+def test_the_state_of_a_wrapped_optimizer_keeps_the_mesh_of_weights_on_the_host(wrap, axis_type):
+    mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2])
+    home = jax.NamedSharding(mesh, jax.P("x"), memory_kind="pinned_host")
+    tx, params = wrap(optax.lion(0.1, weight_decay=0)), jax.device_put(jnp.ones((64, 128)), home)
+    state = tx.init(params)
+    assert all(x.sharding.is_equivalent_to(home, 2) for x in jax.tree.leaves(state) if x.ndim)
+    new, _ = optax_ext.step(tx, params, state, params)
+    assert jax.device_get(new).max() == pytest.approx(0.9)

@@ -283,9 +283,6 @@ def test_an_unknown_form_of_scan_and_a_call_outside_jit_take_the_ordinary_way(mo
     with pytest.warns(UserWarning, match="form of JAX.*is not known"):
         assert_same_steps(models.plain, tx, params, steps=1)
     assert timings(models.plain, tx, params)["up"].reason == plan.UNKNOWN_FORM
-    monkeypatch.setattr("pallas_kernels.tracing.jaxprs._equation", lambda x: x.moved)
-    with pytest.warns(UserWarning, match="form of JAX.*is not known"):
-        assert_same_steps(models.plain, tx, params, steps=1)
 
 
 @pytest.mark.every_version
@@ -327,15 +324,6 @@ def test_no_stacked_array_is_copied_or_sliced_back(name, on_cpu):
 def test_arguments_in_the_wrong_order_are_refused():
     with pytest.raises(TypeError, match="loss function first"):
         value_and_step(ADAMW(), models.plain)
-
-
-def test_a_keyword_argument_that_only_the_loss_takes_gets_a_warning():
-    tx, params = ADAMW(), models.parameters()
-    train_step = value_and_step(lambda params, x, mask=1: mask * models.plain(params, x), tx)
-    with pytest.warns(UserWarning, match="does not get mask=.*by position"):
-        jax.eval_shape(train_step, params, tx.init(params), X, mask=0.0)
-    with warnings.catch_warnings(action="error"):
-        jax.eval_shape(train_step, params, tx.init(params), X, grad_scale=2.0, value=1.0)
 
 
 @pytest.mark.every_version

@@ -3,14 +3,13 @@
 import dataclasses
 import functools
 import inspect
-import warnings
 from typing import NamedTuple
 
 import optax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.listener import Record
-from optax_ext._src.inputs.extra import STEP_ARGUMENTS, Extra
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
 from pallas_kernels.places import split_like
 from pallas_kernels.tracing.update_tracer import leads_from
@@ -58,13 +57,6 @@ class Call:
         extra = accepted(self.tx, self.extra)
         with listener.listening(listener.current().fresh(), retraces=retraces) as inner:
             updates, state = self.tx.update(self.grads, self.state, params, **extra)
-        given = [name for name in STEP_ARGUMENTS if self.extra.get(name) is not None]
-        if given and any(x.guards.grad_scale is None and not x.guards.skips for x in inner.records):
-            warnings.warn(
-                f"A wrapper in tx drops {given[0]} before it reaches the optimizer. For "
-                "optax.MultiSteps in a chain, use optax_ext.accumulate, or put it outermost.",
-                stacklevel=2,
-            )
         remedy = "Pass one gradient or None for each leaf."
         leaves = self.tree.leaves_of(updates, "The gradient tree", remedy)
         return Recorded(leaves, state, inner.records)

@@ -1,5 +1,6 @@
 """Steps a wrapped transformation only if a traced condition holds."""
 
+import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -15,6 +16,7 @@ from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.engine.body import GRAD_NORM, UPDATE_NORM
 from optax_ext._src.engine.plan import needs_params, values_of
 from optax_ext._src.formats.weight import PARAM, STEP, UPDATE
+from optax_ext._src.inputs.dtypes import is_half
 from optax_ext._src.inputs.trees import Leaf, PyTree, is_half_array, is_inexact
 from pallas_kernels import places
 from pallas_kernels.task import Arrays
@@ -36,6 +38,18 @@ def _typed_like(x: Leaf, like: Leaf) -> Leaf:
     )
 
 
+def _warn_of_lost_steps(driver: Driver, inner: TracedStep) -> None:
+    is_rearranged = bool(inner.moved.keys() - set(driver.leaves.tree.paths))
+    halves = [x.path for x in driver.plans if is_half(x.dtype) and driver.offers_weight(x)]
+    if (lost := [path for path in halves if path not in inner.moved]) and not is_rearranged:
+        warnings.warn(
+            f"{len(lost)} 16-bit weights, such as {lost[0]}, get their updates from a "
+            "transformation that keeps no master weights, so their small steps are lost. Use an "
+            "optax_ext optimizer, or wrap the chain in optax_ext.fuse.",
+            stacklevel=2,
+        )
+
+
 class Gate:
     def __init__(self, driver: Driver, inner: TracedStep) -> None:
         self._driver = driver
@@ -46,8 +60,7 @@ class Gate:
         has_halves = any(is_half_array(values_of(grad)) for grad in driver.leaves.grads)
         if has_halves and not inner.keeps_masters and not driver.leaves.has_params:
             raise needs_params("A 16-bit weight")
-        if driver.offers_weights:
-            inner.warn_of_lost_steps([plan.path for plan in driver.plans])
+        _warn_of_lost_steps(driver, inner)
 
     def run(
         self,
@@ -70,7 +83,7 @@ class Gate:
         results = {x.position: {UPDATE: driver.no_update(x.position)} for x in driver.plans}
         for plan in driver.plans:
             result = results[plan.position]
-            if driver.offers_weights:
+            if driver.offers_weight(plan):
                 result[PARAM] = jnp.asarray(places.fetched(driver.leaves.param(plan.position)))
             if driver.offers_step(plan):
                 result[STEP] = result[UPDATE].astype(jnp.float32)

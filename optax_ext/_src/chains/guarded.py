@@ -9,6 +9,7 @@ import optax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.call import Call
+from optax_ext._src.chains.cover import prepared
 from optax_ext._src.chains.driver import Driver
 from optax_ext._src.chains.gate import Gate
 from optax_ext._src.chains.measures import GradientNorms
@@ -16,14 +17,11 @@ from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.chains.transformation import Driven, Transformation, Transparent, owner_of
 from optax_ext._src.engine.guards import Verdict, guard, sum_of_squares
 from optax_ext._src.engine.plan import Usage, plan_leaves, trained_plans
-from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs import checks
-from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.extra import GRAD_SHRINK, Extra, Guards, handed_on
-from optax_ext._src.inputs.row_grad import RowGrad
-from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_trainable
+from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.state.counts import any_of
 from optax_ext._src.state.search import find
 from optax_ext._src.state.windows import with_windows_given_up
@@ -47,18 +45,6 @@ def _as_arguments(verdict: Verdict) -> Extra:
     if step.grad_factor is not None:
         extra["grad_scale"] = 1 / step.grad_factor
     return {name: x for name, x in extra.items() if x is not None}
-
-
-def _prepared(step: StepScalars, grads: PyTree) -> PyTree:
-    def prepared(grad: Leaf) -> Leaf:
-        if isinstance(grad, RowGrad):
-            return grad._replace(rows=prepared(grad.rows))
-        if not is_trainable(grad):
-            return grad
-        return step.prepared(jnp.asarray(grad, widened(jax.typeof(grad).dtype)))
-
-    tree = Tree.of(grads)
-    return tree.build(map(prepared, tree.leaves))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -109,6 +95,7 @@ class Guarded(Transparent):
             norm=verdict.norm,
             rates=driven.rates,
             lazy={path for own in heard.records for path in own.lazy},
+            seed=heard.records[0].seed,
         )
         listener.current().records.append(record)
         return driven
@@ -116,7 +103,7 @@ class Guarded(Transparent):
     def _behind_a_gate(self, call: Call, guards: Guards) -> Driven:
         assert not self.guards.needs_norm
         step = guard(dataclasses.replace(guards, drops_overflow=False), [], [], self.request).step
-        inner = TracedStep(call, prepare=functools.partial(_prepared, step))
+        inner = TracedStep(call, prepare=functools.partial(prepared, step))
         overflowed = None
         if guards.drops_overflow:
             read = list(GradientNorms(call, inner.usage, inner.request).plans.values())

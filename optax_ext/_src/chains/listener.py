@@ -1,4 +1,4 @@
-"""Records what our transformations do within any Optax wrapper, for metrics and for warnings.
+"""Records what our transformations do within any Optax wrapper, for a step and its metrics.
 
 It is a context variable rather than an extra argument, which some wrappers drop or reject.
 """
@@ -11,6 +11,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 
 from optax_ext._src.chains.owner import Owner
 from optax_ext._src.inputs.checks import Number
@@ -25,8 +26,14 @@ class Move(NamedTuple):
     path: str
     param: Leaf
     grad: Leaf
+    update: Leaf
+    """The very object that it handed out."""
     weight: jax.Array | None
     """The new one, if it is on offer."""
+    step: jax.Array | None
+    """The exact update of a 16-bit weight, if it is on offer."""
+    half_dtype: np.dtype | None
+    """That of a 16-bit weight whose small steps are to be kept."""
     grad_norm: jax.Array | None
     """That of the window's mean, where metrics for each leaf are wanted."""
     update_norm: jax.Array | None
@@ -50,6 +57,7 @@ class Record(NamedTuple):
     rates: tuple[Number, ...] = ()
     lazy: Collection[str] = ()
     """The paths of the leaves in which only the rows that have a gradient move."""
+    seed: np.uint32 | jax.Array | None = None
 
 
 OwnerT = TypeVar("OwnerT", bound=Owner)

@@ -1,34 +1,26 @@
-"""A step that is traced once, so that it can be read before it is run."""
+"""A step that is traced ahead, so that it can be read before it is run."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Container
-from typing import NamedTuple
+from collections.abc import Callable
 
 import jax
 
 from optax_ext._src.chains import listener
-from optax_ext._src.chains.call import Call, applied
+from optax_ext._src.chains.call import Call
 from optax_ext._src.chains.listener import Record
-from optax_ext._src.chains.measures import Measures, measures_of
-from optax_ext._src.chains.usage import request_of, usage_in, warn_of_lost_steps
+from optax_ext._src.chains.measures import Measures
+from optax_ext._src.chains.stepping import plain_leaves
+from optax_ext._src.chains.usage import request_of, usage_in
+from optax_ext._src.chains.whole_step import Approach, Outcome, WholeStep, unscales_in_front
 from optax_ext._src.engine.plan import Usage
-from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_array, is_half_array, is_inexact
+from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact
+from pallas_kernels import trust
 from pallas_kernels.dispatch import Request
 from pallas_kernels.places import in_device_memory
 from pallas_kernels.tracing.graph import Graph, no_call
 from pallas_kernels.tracing.tracers import standing_for
-from pallas_kernels.tracing.update_tracer import exact_step, leads_from
-
-
-class Outcome(NamedTuple):
-    updates: dict[int, Leaf]
-    steps: dict[int, Leaf]
-    """The updates of 16-bit weights, in float32."""
-    weights: dict[int, Leaf]
-    """Empty if there are no parameters."""
-    state: PyTree
-    measures: Measures
 
 
 class TracedStep:
@@ -60,9 +52,26 @@ class TracedStep:
         self._is_final = is_final
         self._grads = Tree.of(call.grads)
         self._given = self._dense(call.grads)
-        self._simply_added: list[int] = []
-        self._graph = Graph(self._step, self._given, opens=no_call, prunes=True)
+        plain = {} if is_final else plain_leaves()
+        self._better: Approach | None = Approach(
+            plain=plain,
+            widens=bool(plain) or unscales_in_front(call),
+            retraces=listener.current().measures or not is_final,
+        )
+        while self._better:
+            self._graph = trust.checked(self._traced(self._better))
         self._nodes: Outcome = self._graph.outputs
+
+    def _traced(self, approach: Approach) -> Graph:
+        def graph(approach: Approach) -> Graph:
+            step = functools.partial(self._step, approach)
+            return Graph(step, self._given, opens=no_call, prunes=True)
+
+        if approach.widens:
+            # A chain may narrow its state itself, in only one branch of a `cond`.
+            with contextlib.suppress(TypeError):
+                return graph(approach)
+        return graph(dataclasses.replace(approach, widens=False))
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -88,27 +97,15 @@ class TracedStep:
         self.moved = {x.path: x.grad is not None for record in records for x in record.moves}
         self.keeps_masters = all(record.owner.keeps_masters for record in records)
 
-    def _step(self, dense: dict[int, Leaf]) -> Outcome:
+    def _step(self, approach: Approach, dense: dict[int, Leaf]) -> Outcome:
         call = self.call_with(self._grads.filled(dense))
         originals = [(x, self._given[i]) for i, x in dense.items() if self._is_final]
         with standing_for(originals):
-            recorded = call.update(retraces=listener.current().measures or not self._is_final)
-        self._note(recorded.records)
-        params = {} if call.params is None else dict(enumerate(call.tree.leaves))
-        weights = {i: applied(x, recorded.updates[i]) for i, x in params.items()}
-        updates = {i: x for i, x in enumerate(recorded.updates) if is_array(x)}
-        halves = {i: x for i, x in updates.items() if is_half_array(params.get(i))}
-        self._simply_added = [i for i, x in halves.items() if not leads_from(params[i], x)]
-        measures = measures_of(call, recorded, weights)
-        if self._is_final:
-            added = {i: updates[i] for i in self._simply_added}
-            return Outcome(added, {}, weights, recorded.state, measures)
-        steps = {i: exact_step(x) for i, x in halves.items()}
-        return Outcome(updates, steps, weights, recorded.state, measures)
-
-    def warn_of_lost_steps(self, paths: Container[str]) -> None:
-        added = {self._call.tree.paths[i]: self._nodes.updates[i] for i in self._simply_added}
-        warn_of_lost_steps(self._graph, {path: x for path, x in added.items() if path in paths})
+            step = WholeStep(call, approach)
+        self._note(step.recorded.records)
+        self._better = step.better_approach()
+        outcome = step.outcome()
+        return outcome._replace(updates={}, steps={}) if self._is_final else outcome
 
     def finish(self) -> tuple[dict[int, Leaf], PyTree, Measures]:
         """The weights, the state and the measures of a final step."""

@@ -8,8 +8,10 @@ import jax
 import optax
 
 from optax_ext._src.chains import listener
+from optax_ext._src.chains.cover import scaled_again
 from optax_ext._src.chains.eager import compiled, compiled_with_extra, is_traced
 from optax_ext._src.chains.owner import Owner
+from optax_ext._src.chains.stepping import as_stored
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.extra import Extra, check_weight
 from optax_ext._src.inputs.trees import Leaf, PyTree
@@ -64,7 +66,8 @@ class Transformation(Owner, abc.ABC):
         if is_traced(state) and is_left_to_host():
             # XLA aborts if it can simplify any of the host's operations to an argument.
             stored = jax.tree.map(places.fenced, stored)
-        driven = self.drive(grads, stored, params, extra)
+        grads, extra = scaled_again(grads, extra)
+        driven = self.drive(grads, stored, as_stored(params), extra)
         return driven.updates, places.back_in_memory_of(driven.state, state)
 
     def update(

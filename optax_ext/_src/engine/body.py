@@ -30,6 +30,8 @@ class LeafBody:
     writes_param: bool = False
     update_dtype: np.dtype | None = None
     """None to give no update."""
+    is_aimed: bool = True
+    """If so, a 16-bit weight's update leads to its next rounding, and its master moves too."""
     writes_step: bool = False
 
     def without(self, dropped: Container[str]) -> "LeafBody":
@@ -62,7 +64,7 @@ class LeafBody:
         change = change.astype(widened(format.dtype))
         if self.writes_step:
             results[STEP] = change
-        if self.update_dtype is not None and PARAM not in operands:
+        if self.update_dtype is not None and not self.is_aimed:
             results[UPDATE] = change.astype(self.update_dtype)
         elif self.update_dtype is not None:
             results |= format.update(weight, values[PARAM], change, noise, self.update_dtype)

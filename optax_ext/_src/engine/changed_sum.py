@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._src.engine.scalars import step_key
-from optax_ext._src.formats.bits import noise_at, round_to
+from optax_ext._src.formats.bits import noise_at
+from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs.trees import PyTree
 from pallas_kernels.places import in_device_memory, split_like
-from pallas_kernels.task import row_major_strides, strided_index
+from pallas_kernels.task import Arrays, row_major_strides, strided_index
 
 
 def counters_in(state: PyTree) -> list[jax.Array]:
@@ -22,19 +23,21 @@ def counters_in(state: PyTree) -> list[jax.Array]:
     return own or [counter for field in fields for counter in counters_in(field)]
 
 
-@jax.jit
+@functools.partial(jax.jit, static_argnames="format")
 def stochastic_sum(
     step: jax.Array,
     *,
     weight: jax.Array,
+    format: WeightFormat,
     seed: np.uint32 | jax.Array,
     position: int,
     counters: list[jax.Array],
-) -> jax.Array:
+) -> Arrays:
+    """The new weight, and its master if the format has one. `weight` is then the old master."""
     key = functools.reduce(
         step_key, in_device_memory(counters), step_key(seed, jnp.int32(position))
     )
-    weight = in_device_memory(weight)
+    weight, step = in_device_memory((weight, step))
     index = split_like(strided_index(weight.shape, row_major_strides(weight.shape)), weight)
-    exact = weight.astype(jnp.float32) + split_like(step, weight)
-    return round_to(exact, weight.dtype, noise_at(index + key)).astype(weight.dtype)
+    exact = weight.astype(jnp.float32) + split_like(step, weight).astype(jnp.float32)
+    return format.write(exact, noise_at(index + key))

@@ -12,6 +12,10 @@ from pallas_kernels.task import Arrays, Scalars, Tile
 
 T = TypeVar("T")
 
+_ROUND_BITS = 8
+_STRIDE = 352
+"""Times either turn of the 4-bit codes, it moves a dither evenly through its 256th of the range."""
+
 INDEX = "index"
 """An operand that gives each element's position, where the tile cannot."""
 
@@ -79,7 +83,7 @@ class StepScalars(NamedTuple):
         return noise_at(self._keyed_index(operands, tile))
 
     def counter(self, operands: Arrays, tile: Tile) -> jax.Array:
-        """A number for each element, which grows by one in each step."""
+        """A number for each element, which moves with `step_phase` from step to step."""
         assert self.noise_phase is not None
         return stream(self._keyed_index(operands, tile), 1) + self.noise_phase
 
@@ -87,6 +91,21 @@ class StepScalars(NamedTuple):
 def step_key(seed: np.uint32 | jax.Array, count: jax.Array) -> jax.Array:
     """The `noise_key` of a step, from which `work.run` makes one for each leaf."""
     return scramble(scramble(jnp.asarray(seed).astype(jnp.int32)) + count)
+
+
+def step_phase(seed: np.uint32 | jax.Array, count: jax.Array) -> jax.Array:
+    """The `noise_phase` of a step. Times any odd number, it spreads evenly over the steps.
+
+    Each round of 256 steps visits each 256th of the range once, in an order of its own. A fixed
+    order would resonate with a periodic gradient. From round to round, the rest moves on evenly.
+    """
+    last = 2**_ROUND_BITS - 1
+    round, place = count >> _ROUND_BITS, count & last
+    key = step_key(seed, round)
+    for byte in range(3):  # Each line is one-to-one, so together they shuffle the places.
+        place = ((place + (key >> 8 * byte)) * 157) & last
+        place ^= place >> _ROUND_BITS // 2
+    return (place << 32 - _ROUND_BITS) + step_key(seed, jnp.int32(0)) + round * _STRIDE
 
 
 def scalar_dtype(leaf_dtypes: Iterable[np.dtype]) -> np.dtype:

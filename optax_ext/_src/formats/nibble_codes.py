@@ -46,9 +46,9 @@ def _even_dither(counter: jax.Array, places: jax.Array, tile: Tile) -> jax.Array
     """What to add to the bits of `nu` so that dropping the lowest `places` rounds them.
 
     In one step `nu` moves by a small share of a code. Under random noise the number of its jumps
-    would vary so much that steps grow too long. This dither turns by an irrational share in each
-    step, so the jumps come at even intervals. Each width has its own share, or a change of width
-    would always meet the same part of the turn.
+    would vary so much that steps grow too long. Over the steps, the counter spreads this dither
+    evenly, so each stretch has its due number of jumps. Each width has its own turn, or a change of
+    width would always meet the same part of the range.
     """
 
     def by_width(narrow: int, wide: int) -> jax.Array:
@@ -72,7 +72,7 @@ class OctaveCodes:
     """The lower half. Each block takes one octave for a code, or four if that cannot span it.
 
     The grids do not move with the block's scale, or all values would be rounded afresh each step.
-    `noise` is a counter that grows by one in each step. `bound` is `mu`: where that is zero the
+    `noise` is a counter that moves evenly over the steps. `bound` is `mu`: where that is zero the
     weight rests, so its `nu` need not be spanned.
     """
 

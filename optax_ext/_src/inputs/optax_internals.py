@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 import traceback
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -12,6 +13,8 @@ import optax
 
 Factory = TypeVar("Factory", bound=Callable[..., object])
 
+_MAPS = {("jax", name) for name in ("map", "tree_map", "map_with_path", "tree_map_with_path")}
+_HAND_ON = {"masked", "partition", "inject_hyperparams"}
 _TREE_OPTIONS = {"mask", "weight_decay_mask", "lr_scale", "state_dtype", "matrices", "shardings"}
 
 
@@ -26,6 +29,24 @@ def being_mapped() -> tuple[optax.TransformInitFn, Any] | None:
         if "initable" in arguments and "state" in arguments:
             return getattr(arguments["initable"], "init", arguments["initable"]), arguments["state"]
     return None
+
+
+def mapping_transformation() -> str | None:
+    """The name of the Optax code under which `jax.tree.map` is taking a tree apart, if it is.
+
+    The wrappers that only hand gradients on do not count, and neither does our own code.
+    """
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    calls = (
+        (x.f_globals.get("__name__", "").partition(".")[0], x.f_code.co_qualname) for x in frames
+    )
+    outer = itertools.dropwhile(lambda call: call[0] == "optax_ext", calls)
+    groups = (list(group) for _, group in itertools.groupby(outer, key=lambda call: call[0]))
+    if next(groups, [()])[-1] not in _MAPS:
+        return None
+    package, name = next((x[0] for x in groups if x[0][0] in ("optax", "optax_ext")), ("", ""))
+    name = name.partition(".")[0]
+    return name if package == "optax" and name not in _HAND_ON else None
 
 
 def injected_rate(state: Any) -> Any:

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optax_ext._src.inputs.dtypes import widened
+from optax_ext._src.inputs.optax_internals import mapping_transformation
 
 
 class RowGrad(NamedTuple):
@@ -23,7 +24,25 @@ class RowGrad(NamedTuple):
     rows: jax.Array
 
 
-jax.export.register_namedtuple_serialization(RowGrad, serialized_name="optax_ext.RowGrad")
+def _fields(grad: RowGrad) -> tuple[list[tuple[jax.tree_util.GetAttrKey, jax.Array]], None]:
+    """A clip or an integer scale would change the ids, and leave no trace in their type."""
+    is_gradient = hasattr(grad.rows, "dtype")  # A tree of masks or labels has RowGrads too.
+    if is_gradient and (name := mapping_transformation()):
+        raise TypeError(
+            f"A RowGrad has reached optax's {name}, which would take its ids for gradients. Let "
+            "no transformation come before this library's optimizer: use its clip_norm and "
+            "grad_scale instead, or pass a dense gradient."
+        )
+    return [(jax.tree_util.GetAttrKey(k), x) for k, x in grad._asdict().items()], None
+
+
+jax.tree_util.register_pytree_with_keys(RowGrad, _fields, lambda _, fields: RowGrad(*fields))
+jax.export.register_pytree_node_serialization(
+    RowGrad,
+    serialized_name="optax_ext.RowGrad",
+    serialize_auxdata=lambda _: b"",
+    deserialize_auxdata=lambda _: None,
+)
 
 
 def checked(grad: RowGrad, shape: tuple[int, ...], path: str) -> RowGrad:

@@ -1,6 +1,6 @@
 """Reads and writes the master weights in the state of any chain."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -39,26 +39,39 @@ def read_masters(state: PyTree, params: PyTree) -> dict[Name, jax.Array]:
     weights = float_leaves(params)
     exact = {}
     for name, master in stored_masters(state).items():
-        if name in weights:
+        if name in weights and jnp.shape(weights[name]) == master.shape:
             weight, master = in_device_memory((weights[name], master))
             format = WeightFormat.of(weight.dtype, master.dtype)
             exact[name] = read_exact(format, placed_like(weight, master), master)
     return exact
 
 
-def with_masters(state: PyTree, params: PyTree, exact: Mapping[Name, ArrayLike]) -> PyTree:
-    """The state with these masters, as far as the parameters are their roundings."""
-    weights = float_leaves(params)
-
+def _mapped(function: Callable[[Name, jax.Array], jax.Array], state: PyTree) -> PyTree:
     def master(name: Name, old: jax.Array | None) -> jax.Array | None:
-        if old is None or is_filler(old) or name not in exact:
-            return old
-        param = in_device_memory(jnp.asarray(weights[name]))
-        format = WeightFormat.of(param.dtype, old.dtype)
-        return placed_like(_beside(format, param, placed_like(exact[name], param)), old)
+        return old if old is None or is_filler(old) else function(name, old)
 
     def replaced(own: State) -> State:
         tree = Tree.of(own.master)
         return own._replace(master=tree.build(map(master, tree.names, tree.leaves)))
 
     return replace(MasterKeeper, replaced, state)
+
+
+def with_stored_masters(state: PyTree, stored: Mapping[Name, jax.Array]) -> PyTree:
+    """The state with other arrays in place of those that `stored_masters` finds."""
+    old = stored_masters(state)
+    return _mapped(lambda name, x: stored.get(name, x) if x is old[name] else x, state)
+
+
+def with_masters(state: PyTree, params: PyTree, exact: Mapping[Name, ArrayLike]) -> PyTree:
+    """The state with these masters, as far as the parameters are their roundings."""
+    weights = float_leaves(params)
+
+    def master(name: Name, old: jax.Array) -> jax.Array:
+        if name not in exact:
+            return old
+        param = in_device_memory(jnp.asarray(weights[name]))
+        format = WeightFormat.of(param.dtype, old.dtype)
+        return placed_like(_beside(format, param, placed_like(exact[name], param)), old)
+
+    return _mapped(master, state)

@@ -19,6 +19,7 @@ from optax_ext._src.inputs.trees import PyTree, Tree, is_array, is_inexact, is_t
 from optax_ext._src.steps.report import LeafReport, Report
 from optax_ext._src.steps.step import step
 from optax_ext._src.steps.value_and_step.execution import execute
+from optax_ext._src.steps.value_and_step.objective import Objective
 from optax_ext._src.steps.value_and_step.plan import EarlyPlan
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
 from pallas_kernels import places, trust
@@ -213,7 +214,8 @@ def explain(
         update = functools.partial(apply, tx, state=state, params=params, **extra)
         if loss_of is None or through == "update":
             return update((gradient_of or _as_gradients)(places.in_device_memory(params)))
-        training = TrainingGraph(loss_of, params, update, has_aux=False)
+        objective = Objective(loss=loss_of, params=params, state=state)
+        training = TrainingGraph(objective, lambda grads, _: update(grads))
         plan = EarlyPlan(training)
         early.update(timings=tuple(plan.timings()), backward_passes=plan.backward_passes)
         return execute(training, plan)

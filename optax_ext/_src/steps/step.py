@@ -60,8 +60,6 @@ class _Stepper:
         metrics = {}
         with telling(shardings, params), listening(Listener(self.measures, self.per_leaf)):
             trace = TracedStep(call, is_final=True)
-            is_rearranged = bool(trace.moved.keys() - set(call.tree.paths))
-            trace.warn_of_lost_steps(call.tree.paths if is_rearranged else trace.moved)
             weights, state, known = trace.finish()
             if self.measures:
                 norms = GradientNorms(call, trace.usage, trace.request)
@@ -105,8 +103,8 @@ def step(
     """`tx.update` and then `optax.apply_updates`, in one call.
 
     Unlike those two, it compiles itself outside `jax.jit`, takes leaves that are no numbers, and
-    warns of a chain that loses the small steps of 16-bit weights. Call it under `jax.jit` and
-    donate `params` and `state`, so that they are updated in place.
+    keeps the small steps of 16-bit weights whatever follows one of our optimizers. Call it under
+    `jax.jit` and donate `params` and `state`, so that they are updated in place.
 
     Args:
         tx: Any Optax transformation.
@@ -115,7 +113,8 @@ def step(
         params: The parameters.
         shardings: How each leaf and its state are split, where their types do not show it, as on
             an automatic mesh. It takes the forms of `with_shardings`.
-        **extra: Passed on to `tx.update`, such as `grad_scale` and `skip_update`.
+        **extra: `grad_scale`, `skip_update` and `found_inf` cover all of `tx`, whoever wrote its
+            parts. Any others are passed on to `tx.update`.
 
     Returns:
         The new parameters and the new state.

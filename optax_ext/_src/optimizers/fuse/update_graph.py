@@ -11,6 +11,7 @@ import optax
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.call import Call
 from optax_ext._src.chains.measures import rates_used
+from optax_ext._src.chains.stepping import stepping
 from optax_ext._src.chains.usage import usage_in
 from optax_ext._src.chains.visible import visible, with_zeros
 from optax_ext._src.engine.plan import Leaves
@@ -20,6 +21,7 @@ from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
 from optax_ext._src.optimizers.fuse.program import OPERATIONS
 from optax_ext._src.optimizers.fuse.state import Stored
+from pallas_kernels import trust
 from pallas_kernels.tracing.graph import Graph, Node
 from pallas_kernels.tracing.jaxprs import Equation
 
@@ -77,6 +79,7 @@ class UpdateGraph:
         self.graph = Graph(
             self._update, grads, state, params, opens=_is_worth_opening, shares=_is_simple_scalar
         )
+        trust.checked(self.graph)
         self.grads, self.old_state, self.params = self.graph.inputs
         self.updates, self.new_state, self.rates = self.graph.outputs
         self.usage = usage_in(
@@ -95,7 +98,8 @@ class UpdateGraph:
         seen = params if weights.has_params else None
         dense = with_zeros(self.gradients, grads)
         call = Call(tx=self._tx, grads=dense, state=state, params=seen, extra=self._extra)
-        updates, new, records = call.update()
+        with stepping({}):  # It sees float32 weights, which a step around us has not widened.
+            updates, new, records = call.update()
         if any(x.lazy for x in records) and any(isinstance(x, RowGrad) for x in weights.grads):
             raise ValueError("fuse makes a RowGrad dense. Keep a lazy optimizer outside of it.")
 

@@ -1,6 +1,7 @@
 """Muon for the matrices alone: a job for each, whose prelude orthogonalises its momentum."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Self
 
@@ -50,6 +51,9 @@ from pallas_kernels.sharding import Placement
 from pallas_kernels.task import Arrays, Body, Tile
 
 MU = "mu"
+_SMALLEST_IDLE_NORM = 1e-7
+"""Orthogonalising ignores size, so a momentum would keep its matrix moving until it underflows.
+Without a gradient it stops at this norm, below which PyTorch's steps fade too."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -58,12 +62,16 @@ class _Maths:
 
     nesterov: bool
     keeps_infinities: bool
+    smallest_idle: float = 0.0
+    """An element that has no gradient leaves the direction once it is smaller than this."""
 
     def __call__(self, values: Arrays, step: StepScalars, tile: Tile) -> Arrays:
         grad = values[GRAD]
         mu = average(values[MU], grad, step.own, "momentum")
         if MIXED not in values:
-            return {UNMIXED: average(mu, grad, step.own, "momentum") if self.nesterov else mu}
+            direction = average(mu, grad, step.own, "momentum") if self.nesterov else mu
+            has_faded = (grad == 0) & (jnp.abs(direction) < self.smallest_idle)
+            return {UNMIXED: jnp.where(has_faded, 0, direction)}
         change = values[MIXED].astype(grad.dtype)
         if DECAY in step.own:
             change += decay_of(values[PARAM], step.own, keeps_infinities=self.keeps_infinities)
@@ -138,10 +146,13 @@ class MatrixOptimizer(Fused):
         check_leaf(formats, plan.shape, stored, plan.path)
         maths = _Maths(nesterov=self.nesterov, keeps_infinities=formats.weight.keeps_infinities)
         job = driver.job(plan, maths, formats, stored, written=[k for k in stored if k != MASTER])
-        reading = LeafBody(maths=maths, formats=formats, noisy=False)
         axes = self.axes[plan.position]
         shape = plan.placement.whole_shape(plan.shape)
         axes.check_sections(shape, plan.path)
+        _, inputs, outputs = axes.sides(shape)
+        smallest = _SMALLEST_IDLE_NORM / math.sqrt(max(inputs * outputs, 1))
+        direction = dataclasses.replace(maths, smallest_idle=smallest)
+        reading = LeafBody(maths=direction, formats=formats, noisy=False)
         factors = rates.lr_arrays.get(plan.position)
         return dataclasses.replace(
             job,

@@ -10,7 +10,7 @@ import numpy as np
 from optax_ext._src.engine import work
 from optax_ext._src.engine.guards import Verdict, guard
 from optax_ext._src.engine.job import Job
-from optax_ext._src.engine.scalars import scalar_dtype, step_key
+from optax_ext._src.engine.scalars import scalar_dtype, step_key, step_phase
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.optimizers.descent import Rates
@@ -86,7 +86,7 @@ def advance(
     scalars = scalars | (descent_scalars(rates, dtype) if rates else {})
     step = verdict.step._replace(own=scalars, noise_key=step_key(seed, count))
     if any(each.shared_array for each in formats):
-        step = step._replace(noise_phase=step_key(seed, jnp.int32(0)) + count)
+        step = step._replace(noise_phase=step_phase(seed, count))
     if options.maximize:
         step = step.times(jnp.asarray(-1, dtype))
 

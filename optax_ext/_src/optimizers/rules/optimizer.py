@@ -112,7 +112,7 @@ class Optimizer(Transformation):
 
         states = list(old.leaves)
         for position, result, clock in zip(positions, results, counters.leaves, strict=True):
-            stored = {name: result[name] for name in old.leaves[position].stored}
+            stored = {name: result.get(name, x) for name, x in old.leaves[position].stored.items()}
             states[position] = LeafState(stored, clock)
         updates = driver.updates(
             dict(zip(positions, results, strict=True)),

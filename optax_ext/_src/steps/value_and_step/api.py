@@ -1,33 +1,45 @@
 """`value_and_step`, and its way back to the ordinary step."""
 
-import inspect
 import warnings
 from collections.abc import Callable
 
-import jax
 import optax
 
 from optax_ext._src.chains.eager import is_traced
 from optax_ext._src.inputs import checks
-from optax_ext._src.inputs.extra import KNOWN_ARGUMENTS, Extra
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.steps.step import step, step_with_metrics
 from optax_ext._src.steps.value_and_step.execution import execute
+from optax_ext._src.steps.value_and_step.objective import Objective, shared_out
 from optax_ext._src.steps.value_and_step.plan import UNKNOWN_FORM, EarlyPlan
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
-from pallas_kernels.places import in_device_memory
+from pallas_kernels import trust
 from pallas_kernels.tracing.jaxprs import MOVED
 
 
-def _warn_of_misdirected(loss_fn: Callable[..., PyTree], extra: Extra) -> None:
-    for name in extra.keys() - {*KNOWN_ARGUMENTS, "per_leaf"}:
-        parameters = inspect.signature(loss_fn).parameters
-        if name in parameters or any(x.kind == x.VAR_KEYWORD for x in parameters.values()):
-            warnings.warn(
-                f"value_and_step passes keyword arguments to the optimizer, so the loss does not "
-                f"get {name}=. Pass it by position, or bind it with functools.partial.",
-                stacklevel=3,
-            )
+def trained_once(
+    objective: Objective, update: Callable[[PyTree, PyTree], tuple[PyTree, ...]], *, is_traced: bool
+) -> tuple[PyTree, ...]:
+    """What the loss returns, and then the results of `update`, which also gets that."""
+    objective.check_is_unscaled()
+    reason: str | None = "it has to run under jax.jit, with the parameters and the state donated"
+    results = None
+    if is_traced:
+        try:
+            graph = TrainingGraph(objective, update)
+            plan = EarlyPlan(graph)
+        except (*MOVED, TypeError):  # The ordinary way raises the caller's own error again.
+            reason = UNKNOWN_FORM
+        else:
+            reason = plan.why_none_is_early()
+            results = execute(graph, plan) if plan.loops or not reason else None
+    if results is None:
+        grads, value = objective.gradients()
+        results = value, *update(grads, value)
+    if reason and not trust.failure(None):  # A JAX that has changed gets one warning.
+        message = f"value_and_step updates no leaf early, and so saves no memory: {reason}."
+        warnings.warn(message, stacklevel=3)
+    return results
 
 
 def value_and_step(
@@ -47,13 +59,14 @@ def value_and_step(
 
     Args:
         loss_fn: A function of the parameters and then any other arguments.
-        tx: Any Optax transformation.
+        tx: Any Optax transformation. If it has a `dynamic_loss_scale`, return the plain loss: the
+            scale is applied here.
         has_aux: As for `jax.value_and_grad`.
         with_metrics: Add the dict of `step_with_metrics` as a fourth result.
 
     Returns:
         A function `(params, state, *args, **extra) -> (value, params, state)`. It passes `args` to
-        `loss_fn`, and `extra` to `step`.
+        `loss_fn`, with those of `extra` that `loss_fn` names. The others go to `step`.
 
     Examples:
         >>> import jax, jax.numpy as jnp, optax_ext
@@ -70,39 +83,21 @@ def value_and_step(
             "value_and_step takes the loss function first, and then a transformation such as "
             "optax_ext.adamw(1e-3)."
         )
-    value_and_grad = jax.value_and_grad(loss_fn, has_aux=checks.flag("has_aux", has_aux))
+    has_aux = checks.flag("has_aux", has_aux)
     apply = step_with_metrics if checks.flag("with_metrics", with_metrics) else step
 
     def train_step(
         params: PyTree, state: PyTree, *args: object, **extra: PyTree
     ) -> tuple[PyTree, ...]:
-        _warn_of_misdirected(loss_fn, extra)
+        for_loss, for_step = shared_out(loss_fn, len(args), extra)
 
         def loss(params: PyTree) -> PyTree:
-            return loss_fn(params, *args)
+            return loss_fn(params, *args, **for_loss)
 
-        def update(grads: PyTree) -> tuple[PyTree, ...]:
-            return apply(tx, grads, state, params, **extra)
+        def update(grads: PyTree, _: PyTree) -> tuple[PyTree, ...]:
+            return apply(tx, grads, state, params, **for_step)  # type: ignore[arg-type]
 
-        reason: str | None = (
-            "it has to run under jax.jit, with the parameters and the state donated"
-        )
-        results = None
-        if is_traced(params, state, args, extra):
-            try:
-                graph = TrainingGraph(loss, params, update, has_aux=has_aux)
-                plan = EarlyPlan(graph)
-            except (*MOVED, TypeError):  # The ordinary way raises the caller's own error again.
-                reason = UNKNOWN_FORM
-            else:
-                reason = plan.why_none_is_early()
-                results = execute(graph, plan) if plan.loops or not reason else None
-        if results is None:
-            value, grads = value_and_grad(in_device_memory(params), *args)
-            results = value, *update(grads)
-        if reason:
-            message = f"value_and_step updates no leaf early, and so saves no memory: {reason}."
-            warnings.warn(message, stacklevel=2)
-        return results
+        objective = Objective(loss=loss, params=params, state=state, has_aux=has_aux)
+        return trained_once(objective, update, is_traced=is_traced(params, state, args, extra))
 
     return train_step

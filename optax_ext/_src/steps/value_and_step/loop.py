@@ -102,10 +102,13 @@ class Loop:
 
     def _run(self, readings: Sequence[Use], updates: Sequence[Use]) -> None:
         scan, inputs, kept = self.plan.scan, self._operation.inputs, self.plan.kept
+        rounds, is_reversed = scan.options["length"], scan.options["reverse"]
         constants = values_of(inputs[: scan.constants])
         first_carry = values_of(inputs[scan.constants : scan.constants + scan.carries])
         sliced = {node: into_scan(node) for node in inputs[scan.constants + scan.carries :]}
-        overwritten = [{k: use.job.arrays[k] for k in use.job.results} for use in updates]
+        overwritten: list[PyTree] = [
+            {k: use.job.arrays[k] for k in use.job.results} for use in updates
+        ]
         gradient_views = {use.path[-1]: _view_of(use) for use in (*readings, *updates)}
         cut = [(view.nodes[0], view.layerings[0]) for view in sliced.values() if view]
         for use in updates:
@@ -116,18 +119,25 @@ class Loop:
             carry, arrays, ahead = carried
             round, following = numbers
             # A layer is read before it is updated. Read from the old array, it would cost a copy.
-            current = dict(zip(jax.tree.leaves(overwritten), jax.tree.leaves(arrays), strict=True))
+            # A view whose rounds take other parts has to read the old one all the same.
+            current = {
+                (nodes[name], _view_of(use).layerings[-1]): stack
+                for use, nodes, stacks in zip(updates, overwritten, arrays, strict=True)
+                for name, stack in stacks.items()
+            }
             fetched = dict(zip(on_host, ahead, strict=True))
-            prefetch = Prefetch([(current.get(x, x.value), own) for x, own in on_host], following)
+            prefetch = Prefetch(
+                [(current.get((x, own), x.value), own) for x, own in on_host], following
+            )
 
             def sliced_from(node: Node) -> jax.Array:
                 if (view := sliced[node]) is None:
-                    stack = current.get(node, node.value)
+                    stack = current.get((node, Layering(rounds=rounds)), node.value)
                     return lax.dynamic_index_in_dim(stack, round, keepdims=False)
                 stored, layering = key = view.nodes[0], view.layerings[0]
                 if key in fetched:
                     return view.along(fetched[key])[0]
-                return view.along(layering.part(current.get(stored, stored.value), round))[0]
+                return view.along(layering.part(current.get(key, stored.value), round))[0]
 
             slices = list(map(sliced_from, inputs[scan.constants + scan.carries :]))
 
@@ -155,7 +165,6 @@ class Loop:
             ]
             return (carry, arrays, ahead), (stacked, _read_round(readings, gradients))
 
-        rounds, is_reversed = scan.options["length"], scan.options["reverse"]
         ahead = [own.part(x.value, rounds - 1 if is_reversed else 0) for x, own in on_host]
         first = list(first_carry), values_of(overwritten), ahead
         numbers = rounds_and_next(rounds, reverse=is_reversed)

@@ -157,10 +157,7 @@ class EarlyPlan:
         uses = self._uses[source]
         nodes = {source, *(node for use in uses for node in use.path)}
         if sum(self._reads[node] for node in nodes) != len(nodes) - 1 + len(uses):
-            return (
-                "tx needs its whole gradient. Only Muon, and an elementwise update by this "
-                "library's optimizers, fuse or accumulate, do not. To clip, pass them clip_norm"
-            )
+            return self._why_read_whole(nodes)
         for use in uses:
             if UPDATE_NORM in use.job.results:
                 return "per_leaf=True reads it whole before it is updated"
@@ -171,6 +168,22 @@ class EarlyPlan:
             if use.job.prelude and not self._is_stacked(source) and use.job.runs_on.mesh.size > 1:
                 return "Muon shares its matrices out among the devices"
         return self._against_order(source) if source.maker else _OUTSIDE_LAYERS
+
+    def _why_read_whole(self, nodes: set[Node]) -> str:
+        """For a gradient that more than its jobs read. The nodes hold it on its way to them."""
+        known = {*self.batches, *(node.maker for node in nodes)}
+        readers = [x for x in self.operations if x not in known and not nodes.isdisjoint(x.inputs)]
+        if any(x in self._graph.of_the_loss or not x.outputs for x in readers):
+            return "the backward pass itself goes on to read its gradient"
+        if any(x.equation.name.startswith("psum") for x in readers):
+            return (
+                "tx adds up its whole gradient across devices. Drop that pmean or psum, and take "
+                "the mean in the loss instead"
+            )
+        return (
+            "tx needs its whole gradient. Only Muon, and an elementwise update by this "
+            "library's optimizers, fuse or accumulate, do not. To clip, pass them clip_norm"
+        )
 
     def _against_order(self, source: Node) -> str | None:
         before = self.prerequisites(self._uses[source])

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
 from optax_ext._src.inputs.trees import PyTree, Tree
+from optax_ext._src.steps.value_and_step.objective import Objective
 from optax_ext._src.steps.value_and_step.remat import RematGraph
 from optax_ext._src.steps.value_and_step.view import THROUGH_VIEWS, into_scan
-from pallas_kernels.places import in_device_memory
 from pallas_kernels.tracing import primitive
 from pallas_kernels.tracing.graph import Node, Operation
 from pallas_kernels.tracing.jaxprs import Equation
@@ -20,32 +20,22 @@ _LARGEST_CLOSED_CALL = 0.1
 
 
 class TrainingGraph(RematGraph):
-    """`loss` takes the parameters, and `update` their gradients.
+    """`update` takes the gradients, and what the loss has returned.
 
     The backward pass starts from `seed`, which is 1. A second one can start from another 1.
     """
 
     def __init__(
-        self,
-        loss: Callable[[PyTree], PyTree],
-        params: PyTree,
-        update: Callable[[PyTree], tuple[PyTree, ...]],
-        *,
-        has_aux: bool,
+        self, objective: Objective, update: Callable[[PyTree, PyTree], tuple[PyTree, ...]]
     ) -> None:
-        def seeded(params: PyTree, seed: jax.Array) -> PyTree:
-            results = loss(params)
-            value, _ = results if has_aux else (results, None)
-            return value * seed.astype(jnp.result_type(value)), results
-
         def train_step() -> PyTree:
             seed = checkpoint_name(jnp.ones((), jnp.float32), "seed")
-            grads, value = jax.grad(seeded, has_aux=True)(in_device_memory(params), seed)
+            grads, value = objective.gradients(seed)
             tree = Tree.of(grads)
             by_path = {k: x for k, x in zip(tree.paths, tree.leaves, strict=True) if x is not None}
             self._paths = list(by_path)
             self._elements = sum(x.size for x in by_path.values())
-            return (value, *update(grads)), list(by_path.values()), seed
+            return (value, *update(grads, value)), list(by_path.values()), seed
 
         super().__init__(train_step, opens=self._is_worth_opening)
         self.results: PyTree = self.outputs[0]
@@ -72,3 +62,10 @@ class TrainingGraph(RematGraph):
             if any(x is self.seed or x.maker in found for x in operation.inputs):
                 found.add(operation)
         return found
+
+    @functools.cached_property
+    def of_the_loss(self) -> set[Operation]:
+        """The operations of the forward and the backward pass."""
+        return set(
+            self.operations_for([*self.gradients.values(), *jax.tree.leaves(self.results[0])])
+        )

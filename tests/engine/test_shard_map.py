@@ -86,3 +86,25 @@ def test_a_shard_that_is_too_small_for_codes_keeps_those_of_its_leaf(tx):
 
     found = jax.jit(jax.shard_map(local, mesh=mesh_of(4), in_specs=specs, out_specs=specs))(*run)
     assert_same_up_to_ties(found, train(tx, params, [params]))
+
+
+@pytest.mark.parametrize("follower", [optax.identity(), optax.scale(0.5)], ids=["last", "scaled"])
+def test_told_shards_beside_a_whole_leaf_have_the_noise_and_the_metrics_of_one_device(follower):
+    specs = {"split": jax.P("x"), "whole": jax.P()}
+    inner = optax.chain(optax_ext.adam(0.1, state_dtype="bfloat16"), follower)
+    params = {"split": jnp.arange(8.0), "whole": jnp.ones(3)}
+
+    def step(tx, params):
+        new, state, metrics = optax_ext.step_with_metrics(
+            tx, params, tx.init(params), params, per_leaf=True
+        )
+        return (new, state[0].mu), metrics
+
+    mesh = jax.sharding.Mesh(jax.devices("cpu")[:2], "x")
+    on_shards = jax.shard_map(
+        lambda params: step(optax_ext.with_shardings(inner, specs), params),
+        mesh=mesh,
+        in_specs=(specs,),
+        out_specs=((specs, specs), jax.P()),
+    )
+    assert_close(jax.jit(on_shards)(params), step(inner, params))

@@ -163,8 +163,14 @@ def test_weights_in_host_memory_stay_there():
 def test_the_state_of_a_wrapped_optimizer_keeps_the_mesh_of_weights_on_the_host(wrap, axis_type):
     mesh = jax.make_mesh((2,), ("x",), (axis_type,), devices=jax.devices("cpu")[:2])
     home = jax.NamedSharding(mesh, jax.P("x"), memory_kind="pinned_host")
-    tx, params = wrap(optax.lion(0.1, weight_decay=0)), jax.device_put(jnp.ones((64, 128)), home)
+    stack = home.update(spec=jax.P(None, "x"))
+    tx = wrap(optax.lion(0.1, weight_decay=0))
+    params = [
+        jax.device_put(jnp.ones((64, 128)), home),
+        jax.device_put(jnp.ones((2, 64, 64)), stack),
+    ]
     state = tx.init(params)
-    assert all(x.sharding.is_equivalent_to(home, 2) for x in jax.tree.leaves(state) if x.ndim)
+    for x in (x for x in jax.tree.leaves(state) if x.ndim):
+        assert x.sharding.is_equivalent_to({2: home, 3: stack}[x.ndim], x.ndim)
     new, _ = optax_ext.step(tx, params, state, params)
-    assert jax.device_get(new).max() == pytest.approx(0.9)
+    assert [x.max() for x in jax.device_get(new)] == pytest.approx([0.9, 0.9])

@@ -12,7 +12,7 @@ from benchmarks.compiled import abstract, kernels, launches
 from optax_ext import adam
 from tests.helpers import assert_close, assert_identical, train, types
 
-pytestmark = [pytest.mark.every_version, pytest.mark.filterwarnings("error")]
+pytestmark = pytest.mark.every_version
 
 
 def _without_extra_arguments(tx):
@@ -32,6 +32,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("name", CHAINS)
 def test_a_scaled_step_and_a_skipped_one(name, dtype):

@@ -14,6 +14,7 @@ from optax_ext._src.engine.body import GRAD_NORM, UPDATE_NORM, LeafBody, Maths
 from optax_ext._src.engine.changed_sum import counters_in, stochastic_sum
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Leaves, Plan, Usage, trained_plans
+from optax_ext._src.engine.shardings import told
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER, PARAM, STEP, UPDATE, WeightFormat
 from optax_ext._src.inputs.dtypes import is_half
@@ -166,6 +167,7 @@ class Driver:
             moves=[self._move(i, result, updates[i]) for i, result in results.items()],
             trace=current_trace(),
             seed=self._seed,
+            shardings=told(),
             **facts,
         )
         listener.current().records.append(record)

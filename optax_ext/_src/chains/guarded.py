@@ -17,6 +17,7 @@ from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.chains.transformation import Driven, Transformation, Transparent, owner_of
 from optax_ext._src.engine.guards import Verdict, guard, sum_of_squares
 from optax_ext._src.engine.plan import Usage, plan_leaves, trained_plans
+from optax_ext._src.engine.shardings import told
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs import checks
@@ -96,6 +97,7 @@ class Guarded(Transparent):
             rates=driven.rates,
             lazy={path for own in heard.records for path in own.lazy},
             seed=heard.records[0].seed,
+            shardings=told(),
         )
         listener.current().records.append(record)
         return driven

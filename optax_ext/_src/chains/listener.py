@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from optax_ext._src.chains.owner import Owner
+from optax_ext._src.engine.shardings import Shardings
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.inputs.trees import Leaf, PyTree
@@ -58,6 +59,8 @@ class Record(NamedTuple):
     lazy: Collection[str] = ()
     """The paths of the leaves in which only the rows that have a gradient move."""
     seed: np.uint32 | jax.Array | None = None
+    shardings: Shardings | None = None
+    """Those that it was told."""
 
 
 OwnerT = TypeVar("OwnerT", bound=Owner)

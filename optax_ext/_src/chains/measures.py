@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.call import Call, Recorded
@@ -13,6 +14,7 @@ from optax_ext._src.chains.listener import Record
 from optax_ext._src.engine.body import squared_change
 from optax_ext._src.engine.guards import sum_of_squares
 from optax_ext._src.engine.plan import Leaves, Plan, Usage, plan_leaves, trained_plans
+from optax_ext._src.engine.shardings import told
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.extra import Guards
@@ -23,6 +25,7 @@ from optax_ext._src.state.search import OwnState, find
 from optax_ext.states import LossScaleState
 from pallas_kernels.dispatch import Request
 from pallas_kernels.places import any_on_host, before_fetch
+from pallas_kernels.sharding import Placement
 from pallas_kernels.tracing.tracers import current_trace
 
 Norms = dict[str, jax.Array]
@@ -175,5 +178,7 @@ def update_norms(call: Call, weights: Mapping[int, Leaf], state: PyTree, known: 
             format = WeightFormat(jax.typeof(old).dtype)
             before = masters_before.get(name, format.as_stored(jnp.asarray(old), None))
             after = masters_after.get(name, format.as_stored(new, None))
-            norms[path] = jnp.sqrt(squared_change(before, after).sum())
+            placement = Placement.of(old, told().get(path))
+            axes = placement.splitting_axes if placement.mesh.manual_axes else ()
+            norms[path] = jnp.sqrt(lax.psum(squared_change(before, after).sum(), axes))
     return norms

@@ -15,6 +15,7 @@ from optax_ext._src.chains.stepping import plain_leaves
 from optax_ext._src.chains.usage import request_of, usage_in
 from optax_ext._src.chains.whole_step import Approach, Outcome, WholeStep, unscales_in_front
 from optax_ext._src.engine.plan import Usage
+from optax_ext._src.engine.shardings import Shardings
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact
 from pallas_kernels import trust
 from pallas_kernels.dispatch import Request
@@ -36,6 +37,8 @@ class TracedStep:
     """The paths of the leaves in which only the rows that have a gradient move."""
     moved: dict[str, bool]
     """For the path of each leaf that our transformations move, whether they read its gradient."""
+    shardings: Shardings
+    """What `with_shardings` has told them, which the metrics need too."""
     keeps_masters: bool
     """Whether each of them does."""
 
@@ -95,6 +98,7 @@ class TracedStep:
         self.request = request_of(records)
         self.lazy = {path for record in records for path in record.lazy}
         self.moved = {x.path: x.grad is not None for record in records for x in record.moves}
+        self.shardings = {k: x for record in records for k, x in (record.shardings or {}).items()}
         self.keeps_masters = all(record.owner.keeps_masters for record in records)
 
     def _step(self, approach: Approach, dense: dict[int, Leaf]) -> Outcome:

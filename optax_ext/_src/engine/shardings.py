@@ -9,11 +9,14 @@ from jax.sharding import PartitionSpec, Sharding
 from optax_ext._src.inputs.trees import PyTree, Tree
 from pallas_kernels.sharding import Placement
 
+Shardings = dict[str, Sharding | PartitionSpec]
+"""By the leaf's path."""
+
 _told = jax.make_user_context(frozenset())
 """Pairs of a path and a sharding. They change what is traced, so they key the cache of `jit`."""
 
 
-def told() -> dict[str, Sharding | PartitionSpec]:
+def told() -> Shardings:
     return dict(_told.value)
 
 
@@ -40,7 +43,7 @@ def telling(shardings: PyTree, params: PyTree) -> contextlib.AbstractContextMana
             "The function in shardings is called within the step, where arrays have no sharding "
             f"and no Flax variable around them ({error}). Pass the tree that it returns instead."
         ) from error
-    by_path = told()
+    by_path = {}
     for path, sharding in zip(tree.paths, by_leaf, strict=True):
         if isinstance(sharding, Sharding | PartitionSpec):
             by_path[path] = sharding
@@ -48,4 +51,8 @@ def telling(shardings: PyTree, params: PyTree) -> contextlib.AbstractContextMana
             raise TypeError(
                 f"shardings has {sharding!r} for {path}. Pass a NamedSharding or a PartitionSpec."
             )
-    return _told(frozenset(by_path.items()))
+    return telling_by_path(by_path)
+
+
+def telling_by_path(shardings: Shardings) -> contextlib.AbstractContextManager[Any]:
+    return _told(frozenset({**told(), **shardings}.items()))

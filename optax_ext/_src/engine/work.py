@@ -157,7 +157,10 @@ def _on_shards(
     """Calls `function` on the shards of each group of jobs that share a mesh, by their numbers."""
     groups = collections.defaultdict[object, dict[int, Job]](dict)
     for number, job in enumerate(jobs):
-        groups[job.runs_on.mesh, job.runs_on.needs_shard_map][number] = job
+        placement = job.runs_on
+        # In the caller's shard_map, a split leaf's noise must not make a whole leaf's results vary.
+        varying = placement.splitting_axes if placement.mesh.manual_axes and job.noisy else ()
+        groups[placement.mesh, placement.needs_shard_map, varying][number] = job
     results = []
     for group in groups.values():
         placement = group[min(group)].runs_on

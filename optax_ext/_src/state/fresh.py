@@ -32,35 +32,22 @@ def zeros_from(like: jax.Array, dtype: np.dtype) -> jax.Array:
     return jnp.where(like == like, jnp.zeros((), dtype), jnp.zeros((), dtype))
 
 
-def split_alike(params: PyTree, state: PyTree) -> PyTree:
-    """The fresh state of anyone's transformation, split like parameters that are in host memory.
-
-    Those are initialised under `jit`, where `zeros_like` knows nothing of the mesh.
-    """
-    if not any_on_host(params):
-        return state
-    tree = Tree.of(params)
-
-    def tied(x: Leaf, owner: int | None) -> Leaf:
-        if owner is None or not jnp.ndim(x) or x.shape != tree.leaves[owner].shape:
-            return x
-        param = in_device_memory(tree.leaves[owner])
-        return x if is_on_host(x) else jnp.where(param == param, x, x)
-
-    arrays, structure = jax.tree.flatten(state)
-    return jax.tree.unflatten(structure, map(tied, arrays, tree.owners(state)))
-
-
 def made_near(param: Leaf, make: Callable[[jax.Array], PyTree], source: jax.Array) -> PyTree:
     """`make(source)`, which for a stack in host memory goes there a layer at a time."""
-    is_alike = is_on_host(param) and source.shape == param.shape and not is_concrete(source)
-    if not is_alike or not is_stack(param.shape, Placement.of(param)):
+    if not is_on_host(param) or source.shape != param.shape or is_concrete(source):
         return make(in_device_memory(source))
 
-    def of_layer(layer: jax.Array) -> PyTree:
-        return jax.device_put(make(in_device_memory(layer)), jax.memory.Space.Host)
+    def made(part: jax.Array, of_param: jax.Array) -> PyTree:
+        part, of_param = in_device_memory((part, of_param))
+        # Under `jit`, Optax's `zeros_like` knows nothing of the mesh. This ties it to the weight's.
+        return make(part if source is param else jnp.where(of_param == of_param, part, part))
 
-    return jax.device_put(jax.lax.map(of_layer, source), jax.memory.Space.Host)
+    def of_layer(layers: tuple[jax.Array, jax.Array]) -> PyTree:
+        return jax.device_put(made(*layers), jax.memory.Space.Host)
+
+    if not is_stack(param.shape, Placement.of(param)):
+        return made(source, param)
+    return jax.device_put(jax.lax.map(of_layer, (source, param)), jax.memory.Space.Host)
 
 
 def fresh_leaf(formats: Formats, param: jax.Array) -> Arrays:

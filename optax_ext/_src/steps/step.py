@@ -11,7 +11,7 @@ from optax_ext._src.chains.eager import compiled_with_extra, is_traced
 from optax_ext._src.chains.listener import Listener, listening
 from optax_ext._src.chains.measures import GradientNorms
 from optax_ext._src.chains.traced import TracedStep
-from optax_ext._src.engine.shardings import telling
+from optax_ext._src.engine.shardings import telling, telling_by_path
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.extra import Extra, check_weight
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
@@ -62,8 +62,9 @@ class _Stepper:
             trace = TracedStep(call, is_final=True)
             weights, state, known = trace.finish()
             if self.measures:
-                norms = GradientNorms(call, trace.usage, trace.request)
-                metrics = metrics_of(call, norms, weights, state, known)
+                with telling_by_path(trace.shardings):
+                    norms = GradientNorms(call, trace.usage, trace.request)
+                    metrics = metrics_of(call, norms, weights, state, known)
         weights, state = places.back_in_memory_of((weights, state), homes)
         return weights, state, metrics
 

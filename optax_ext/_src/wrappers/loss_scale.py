@@ -15,7 +15,6 @@ from optax_ext._src.inputs.extra import DROPS_OVERFLOW, Extra
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.state.counts import next_count, zero
 from optax_ext._src.state.fit import check_type
-from optax_ext._src.state.fresh import split_alike
 from optax_ext._src.state.windows import with_windows_given_up
 from optax_ext.states import LossScaleState
 from pallas_kernels.places import in_device_memory
@@ -36,7 +35,7 @@ class _LossScaler(Wrapper):
 
     def fresh_state(self, params: PyTree) -> LossScaleState:
         return LossScaleState(
-            inner_state=split_alike(params, self.tx.init(in_device_memory(params))),
+            inner_state=self.tx.init(in_device_memory(params)),
             loss_scale=jnp.array(self.initial_scale, jnp.float32),
             finite_calls=zero(),
             overflows=zero(),

@@ -19,7 +19,7 @@ from optax_ext._src.optimizers.settings import Settings
 from optax_ext._src.state.counts import zero
 from optax_ext._src.state.fields import fresh_field
 from optax_ext._src.state.fit import check_meaning, check_type
-from optax_ext._src.state.fresh import as_array, fresh_leaf, fresh_tags, split_alike
+from optax_ext._src.state.fresh import as_array, fresh_leaf, fresh_tags
 from optax_ext._src.state.search import FusedState, MasterKeeper, find, replace
 from optax_ext.states import CodedFuseState, FuseState, MuonState
 from pallas_kernels.places import in_device_memory
@@ -60,7 +60,7 @@ class Fused(Transformation):
             for path, x in zip(tree.paths, arrays, strict=True)
         ]
         has_master = has_master_field(self, self.settings.storage, params, masters)
-        inner = split_alike(params, self.tx.init(_as_seen(tree)))
+        inner = self.tx.init(_as_seen(tree))
         if has_master and _asks_for_masters(inner):
             raise ValueError(
                 "fuse keeps the master weights, and a layer inside it asks for its own. Pass "

@@ -25,7 +25,7 @@ from optax_ext._src.inputs.trees import PyTree, Tree, is_inexact, is_trainable
 from optax_ext._src.state.counts import zero
 from optax_ext._src.state.fields import by_leaf, fresh_field, refilled
 from optax_ext._src.state.fit import check_leaf, check_type, misfit
-from optax_ext._src.state.fresh import as_array, fresh_leaf, split_alike
+from optax_ext._src.state.fresh import as_array, fresh_leaf
 from optax_ext._src.state.search import WindowState, find
 from optax_ext._src.wrappers.accumulate import sums
 from optax_ext._src.wrappers.accumulate.sums import TOTAL
@@ -95,7 +95,7 @@ class _Accumulator(Wrapper):
             for x in arrays
         )
         state = AccumulateState(
-            inner_state=split_alike(params, self.tx.init(visible_params(tree))),
+            inner_state=self.tx.init(visible_params(tree)),
             total=fresh_field(tree, totals),
             micro_step=zero(),
             windows=zero(),

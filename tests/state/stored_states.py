@@ -23,6 +23,10 @@ def _with_weights(tx):
     return optax.GradientTransformation(tx.init, functools.partial(tx.update, batch_weight=3))
 
 
+def _with_a_loud_column(grads, _):
+    return grads | {"w": grads["w"].at[:, 0].multiply(1024)}
+
+
 OPTIMIZERS = {
     "adamw": lambda **how: optax_ext.adamw(0.01, **how),
     "amsgrad_optax": lambda **how: optax_ext.adam(
@@ -36,6 +40,9 @@ OPTIMIZERS = {
     ),
     "amsgrad_5_bytes": lambda **how: optax_ext.adamw(0.01, amsgrad=True, **FIVE_BYTES, **how),
     "adamw_3_bytes": lambda **how: optax_ext.adamw(0.01, **THREE_BYTES, **how),
+    "adamw_wide_blocks": lambda **how: optax.chain(
+        optax.stateless(_with_a_loud_column), optax_ext.adamw(0.01, **THREE_BYTES, **how)
+    ),
     "muon": lambda **how: optax_ext.muon(
         0.01, matrices={"w": True, "b": False}, compute_dtype="float32", state_dtype="int8", **how
     ),

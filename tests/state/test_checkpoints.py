@@ -43,7 +43,7 @@ def continued_on_xla(name, data):
 
 # The releases that stored these rounded otherwise. This is how far two steps may then differ, as a
 # share of their length. In 3 bytes, the release itself differs by 0.16 under another seed.
-ROUNDED_OTHERWISE = {"fused_5_bytes": 0.1, "adamw_3_bytes": 0.25}
+ROUNDED_OTHERWISE = {"fused_5_bytes": 0.1, "adamw_3_bytes": 0.25, "adamw_wide_blocks": 0.25}
 
 
 def share_apart(found, expected, *, start):

@@ -134,33 +134,33 @@ class Draw(NamedTuple):
         found |= {(k, getattr(setting, k)) for k in SETTING_OPTIONS}
         found |= {("wrapper", name) for name in recipe.wrappers}
         found |= {("compact", setting.gradients)} if setting.is_compact else set()
-        is_exposed = not recipe.has_any("fuse", "accumulate", "weighted", "loss scale")
-        if recipe.is_slow and recipe.storage in ("master", "float16") and is_exposed:
-            changes = {*recipe.wrappers} & {*FACTORS, "ema"}
+        is_exposed = recipe.optimizer.startswith("adam") and recipe.storage == "master"
+        if recipe.is_slow and is_exposed and {*recipe.wrappers} <= {*FACTORS, "ema"}:
             is_seen = setting.sum == "apply_updates"
-            if len(changes) == 1 and recipe.optimizer != "direction":
-                found.add(("small steps", setting.route == "update", is_seen, *changes))
-            elif not recipe.wrappers and recipe.optimizer != "direction":
+            if not recipe.wrappers and setting.route == "update":
                 found.add(("small steps", setting.sum))
+            elif len(recipe.wrappers) == 1 and "schedule" not in recipe.wrappers:
+                found.add(("small steps", setting.route == "update", is_seen, *recipe.wrappers))
         return found
 
 
 MAPPED = ("replicas", "shards", "vmap")
 
 
-def drawn(generator):
+def drawn(generator, recipe=None):
     """Each option in turn takes a value that goes with those before it."""
-    draw = Draw(Recipe(), Setting())
+    draw = Draw(recipe or Recipe(), Setting())
 
     def choose(part, name, values):
         changed = [dataclasses.replace(getattr(draw, part), **{name: x}) for x in values]
         choices = [draw._replace(**{part: x}) for x in changed]
         return generator.choice([x for x in choices if x.is_allowed()])
 
-    for name, values in RECIPE_OPTIONS.items():
-        draw = choose("recipe", name, values)
-    for _ in range(generator.choice([1, 2, 3, 0])):
-        draw = choose("recipe", "wrappers", [(*draw.recipe.wrappers, x) for x in ALL_WRAPPERS])
+    if recipe is None:
+        for name, values in RECIPE_OPTIONS.items():
+            draw = choose("recipe", name, values)
+        for _ in range(generator.choice([1, 2, 3, 0])):
+            draw = choose("recipe", "wrappers", [(*draw.recipe.wrappers, x) for x in ALL_WRAPPERS])
     for name, values in SETTING_OPTIONS.items():
         draw = choose("setting", name, values)
     return draw
@@ -169,7 +169,10 @@ def drawn(generator):
 def seeded_share():
     """A few of many seeded draws, which together have all features of those."""
     generator = random.Random(0)
-    features = {draw: draw.features() for draw in (drawn(generator) for _ in range(1500))}
+    followers = [(), *((name,) for name in sorted({*FACTORS, "ema"}))]
+    exposed = [Recipe(storage="master", is_slow=True, wrappers=x) for x in followers]
+    draws = [drawn(generator, recipe) for recipe in [*[None] * 1000, *exposed * 100]]
+    features = {draw: draw.features() for draw in draws}
     missing, share = set().union(*features.values()), []
     while missing:
         share.append(max(features, key=lambda draw: len(features[draw] & missing)))

@@ -204,10 +204,10 @@ class _Start(NamedTuple):
             travelled = np.linalg.norm(self._travelled(expected, [name]))
             assert np.linalg.norm(found[name] - expected[name]) <= share * travelled, name
 
-    def assert_as_far(self, found, expected, share):
-        """Along the expected way, over which rounding averages out."""
+    def distance(self, found, expected):
+        """As a share of the expected one, and along it, so that rounding averages out."""
         own, way = (self._travelled(x, self.arrays) for x in (found, expected))
-        np.testing.assert_allclose(own @ way / (way @ way), 1, atol=share)
+        return own @ way / (way @ way)
 
 
 def _check_metrics(found, simple, setting):
@@ -231,7 +231,12 @@ def check(draw):
         np.testing.assert_array_equal(found["bias"], start.pop("bias"))
     start = _Start(start)
     if recipe.is_slow:
-        start.assert_as_far(found, expected, 0.1 if recipe.storage == "3 bytes" else 0.04)
+        ends = [found]
+        if setting.route == "update" and recipe.may_round_weights:
+            # Such a master knows no later factor, and runs up to half a digit ahead of its weight.
+            ends.append(jax.tree.map(lambda x: wide(x.astype(recipe.dtype)), found))
+        miss = min(abs(start.distance(x, expected) - 1) for x in ends)
+        assert miss <= (0.1 if recipe.storage == "3 bytes" else 0.04), miss
     if recipe.is_slow and not setting.metrics:
         return
 

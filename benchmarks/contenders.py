@@ -20,8 +20,8 @@ import optax
 from benchmarks import torch_process, trees
 from benchmarks.compiled import backend_of, peak_bytes
 from benchmarks.torch_process import TorchOptimizer
-from pallas_kernels.gpu import config
-from pallas_kernels.places import fenced
+from pallas_kernels.backends.gpu import config
+from pallas_kernels.tasks.barriers import fenced
 
 Step = Callable[[Any, Any, Any], tuple[Any, Any]]
 

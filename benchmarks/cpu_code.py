@@ -8,9 +8,9 @@ from unittest import mock
 import jax
 
 import optax_ext
-from pallas_kernels.cpu import handler, machine
-from pallas_kernels.cpu.machine import Processor
-from pallas_kernels.cpu.trace import Signature
+from pallas_kernels.backends.cpu import handler, machine
+from pallas_kernels.backends.cpu.machine import Processor
+from pallas_kernels.backends.cpu.trace import Signature
 
 ZEN3 = Processor("x86_64-unknown-linux-gnu", "znver3", "+avx2,+fma,+f16c")
 GRAVITON = Processor("aarch64-unknown-linux-gnu", "neoverse-n1")

@@ -21,7 +21,7 @@ from benchmarks import trees
 from benchmarks.compiled import abstract, lower
 from benchmarks.machine import RESULTS, describe
 from benchmarks.storage import COMPACT
-from pallas_kernels.gpu import config
+from pallas_kernels.backends.gpu import config
 
 LEAF = 8192, 4096
 _ON_INTEGER_UNIT = re.compile(

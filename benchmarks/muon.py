@@ -20,7 +20,7 @@ from benchmarks import trees
 from benchmarks.compiled import kernels, split_shardings, split_types, update_and_apply
 from benchmarks.machine import RESULTS, describe
 from benchmarks.models import LLAMAS, Model
-from pallas_kernels.tracing import primitive
+from pallas_kernels.running import primitive
 from pallas_kernels.tracing.graph import Graph
 
 SPECTRA = {

@@ -2,17 +2,17 @@
 
 from optax_ext import interop, states
 from optax_ext._src.inputs.row_grad import RowGrad
-from optax_ext._src.optimizers.factories import (
+from optax_ext._src.optimizers.fuse.api import fuse
+from optax_ext._src.optimizers.muon.api import muon
+from optax_ext._src.optimizers.muon.matrices import Matrix
+from optax_ext._src.optimizers.muon.matrices_of.api import matrices_of
+from optax_ext._src.optimizers.rules.factories import (
     adadelta,
     adam,
     adamw,
     scale_by_adadelta,
     scale_by_adam,
 )
-from optax_ext._src.optimizers.fuse.api import fuse
-from optax_ext._src.optimizers.muon.api import muon
-from optax_ext._src.optimizers.muon.matrices import Matrix
-from optax_ext._src.optimizers.muon.matrices_of.api import matrices_of
 from optax_ext._src.steps.explain import explain
 from optax_ext._src.steps.masters import get_masters, set_masters
 from optax_ext._src.steps.step import step, step_with_metrics

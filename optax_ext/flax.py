@@ -18,7 +18,7 @@ from optax_ext._src.steps.metrics import Metrics
 from optax_ext._src.steps.step import step, step_with_metrics
 from optax_ext._src.steps.value_and_step.api import trained_once, value_and_step
 from optax_ext._src.steps.value_and_step.objective import Objective, shared_out, value_of
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.tasks.memory import in_device_memory
 
 __all__ = ["Optimizer", "TrainState"]
 

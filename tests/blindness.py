@@ -8,8 +8,8 @@ import pytest
 from jax.extend import core, source_info_util
 from jax.interpreters import partial_eval
 
-from pallas_kernels import trust
-from pallas_kernels.tracing import jaxprs, lowering, primitive, tracers, update_tracer
+from pallas_kernels.running import primitive, trust
+from pallas_kernels.tracing import jaxprs, lowering, tracers, update_tracer
 
 
 def _moved(*args, **kwargs):

@@ -24,7 +24,7 @@ from benchmarks.compiled import TPUS
 from optax_ext._src.engine import scalars
 from optax_ext._src.formats import bits
 from optax_ext._src.optimizers.rules import advance
-from pallas_kernels.dispatch import Request
+from pallas_kernels.running.dispatch import Request
 from tests.helpers import HAS_GPU_KERNEL, backend_options
 from tests.pairs import in_pairs
 

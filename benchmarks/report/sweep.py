@@ -11,7 +11,7 @@ from benchmarks.models import Model
 from benchmarks.report.optimizers import RATE, contender, with_backward_pass
 from benchmarks.report.timing import Contenders
 from benchmarks.storage import COMPACT, EIGHT_BYTES, FIVE_BYTES
-from pallas_kernels.gpu.config import Config
+from pallas_kernels.backends.gpu.config import Config
 
 
 def _swept(build: Callable[[], JaxContender], **values: tuple[int, ...]) -> Contenders:

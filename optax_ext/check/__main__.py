@@ -17,16 +17,16 @@ import optax
 import optax_ext
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext.check._values import MODES, RATE, SHAPES, JittedStep, compare, donated, random
-from pallas_kernels import trust
+from pallas_kernels.running import trust
 
 
-class Timing(NamedTuple):
+class Speed(NamedTuple):
     seconds: float
     bandwidth: float
     """The bytes that have to be read and written, for each second."""
 
 
-def _timing(step: JittedStep, carry: PyTree, grads: PyTree) -> Timing:
+def _timing(step: JittedStep, carry: PyTree, grads: PyTree) -> Speed:
     traffic = sum(x.nbytes for x in jax.tree.leaves((carry, carry, grads)))
     best = math.inf
     for _ in range(5):
@@ -35,7 +35,7 @@ def _timing(step: JittedStep, carry: PyTree, grads: PyTree) -> Timing:
             carry = step(carry, grads)
         jax.block_until_ready(carry)
         best = min(best, (time.perf_counter() - start) / 5)
-    return Timing(best, traffic / best)
+    return Speed(best, traffic / best)
 
 
 def _large(dtype: str, seed: int) -> list[jax.Array]:
@@ -43,17 +43,17 @@ def _large(dtype: str, seed: int) -> list[jax.Array]:
     return random([(4096 if jax.default_backend() == "cpu" else 16384, 4096)] * 2, dtype, seed)
 
 
-def _step_timing(tx: optax.GradientTransformation, dtype: str) -> Timing:
+def _step_timing(tx: optax.GradientTransformation, dtype: str) -> Speed:
     params = _large(dtype, 0)
     return _timing(donated(tx), (params, tx.init(params)), _large(dtype, 1))
 
 
-def _copy_timing() -> Timing:
+def _copy_timing() -> Speed:
     negate = jax.jit(lambda arrays, _: [-x for x in arrays], donate_argnums=0)
     return _timing(negate, _large("float32", 0) + _large("float32", 1), ())
 
 
-def _agrees(name: str, backend: str, optax_timing: Timing, copy: Timing) -> bool:
+def _agrees(name: str, backend: str, optax_timing: Speed, copy: Speed) -> bool:
     mode = MODES[name]
     difference, agrees, left_to_xla = compare(mode, backend)
     for sentence in left_to_xla:

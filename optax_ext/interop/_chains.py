@@ -15,7 +15,7 @@ from optax_ext._src.state.search import MasterKeeper, WindowState, find
 from optax_ext.interop._history import Run, check_shape
 from optax_ext.interop._reshaping import fields_to_seed, grown
 from optax_ext.states import FuseState, LossScaleState, MomentumState, WeightedAccumulateState
-from pallas_kernels.places import placed_like
+from pallas_kernels.tasks.placing import placed_like
 
 _BUILD_ALIKE = "Build both chains alike."
 

@@ -20,7 +20,8 @@ from optax_ext.interop._reshaping import (
     placed_as_before,
     where_the_state_is,
 )
-from pallas_kernels.places import in_device_memory, placed_like
+from pallas_kernels.tasks.memory import in_device_memory
+from pallas_kernels.tasks.placing import placed_like
 
 
 def _with_fresh_rows(history: History, param: Leaf, seeded: tuple[str, ...]) -> History:

@@ -19,7 +19,7 @@ from optax_ext.interop._chains import (
     slots_of,
 )
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
-from pallas_kernels.places import placed_like
+from pallas_kernels.tasks.placing import placed_like
 
 _ONE_COUNT = (
     "An exact continuation is impossible: Optax has one count. "

@@ -11,7 +11,7 @@ from optax_ext._src.formats.storage import Storage
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.boxes import unwrapped
 from optax_ext._src.inputs.trees import Name, PyTree, Tree, float_leaves
-from optax_ext._src.optimizers.rules.optimizer import Optimizer
+from optax_ext._src.optimizers.rules.optimizer import RuleOptimizer
 from optax_ext._src.optimizers.rules.state import (
     Clock,
     LeafState,
@@ -25,7 +25,8 @@ from optax_ext._src.state.search import State, find, replace
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
 from optax_ext.interop._reshaping import has_grown
 from optax_ext.states import RuleState
-from pallas_kernels.places import in_device_memory, placed_like
+from pallas_kernels.tasks.memory import in_device_memory
+from pallas_kernels.tasks.placing import placed_like
 
 
 class Fresh:
@@ -41,7 +42,7 @@ class Fresh:
                 "state fuse does not narrow."
             )
         self.parts = [part for part in parts if part]
-        self.optimizers: dict[Name, Optimizer] = {}
+        self.optimizers: dict[Name, RuleOptimizer] = {}
         for part in self.parts:
             for name in float_leaves(part.params):
                 if self.optimizers.setdefault(name, part.owner) is not part.owner:
@@ -58,12 +59,12 @@ class Fresh:
         return replace(RuleState, lambda _: next(states), self.state)
 
 
-def _storages(part: Part[Optimizer]) -> dict[Name, Storage]:
+def _storages(part: Part[RuleOptimizer]) -> dict[Name, Storage]:
     tree = Tree.of(part.params)
     return dict(zip(tree.names, part.owner.settings.storages(tree, part.params), strict=True))
 
 
-def _write(optimizer: Optimizer, part: Part[Optimizer], run: Run) -> State:
+def _write(optimizer: RuleOptimizer, part: Part[RuleOptimizer], run: Run) -> State:
     options, rule, tree = optimizer.options, optimizer.options.rule, Tree.of(part.params)
     new, mine = unpack(options, tree, part.state), {k: run[k] for k in tree.names if k in run}
     storages = _storages(part)
@@ -104,7 +105,7 @@ def read(
     state: PyTree, tx: optax.GradientTransformation, params: PyTree, *, needs_own: bool = True
 ) -> Run:
     """The run that our parts of `state`, a state of `tx`, hold."""
-    parts: list[Part[Optimizer]] = []
+    parts: list[Part[RuleOptimizer]] = []
     jax.eval_shape(lambda: parts.extend(Fresh(tx, params, needs_own=needs_own).parts))
     states, run = find(RuleState, in_device_memory(unwrapped(state))), {}
     if len(states) != len(parts):

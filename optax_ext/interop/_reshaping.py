@@ -6,7 +6,8 @@ import numpy as np
 
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, is_inexact
 from optax_ext.interop._history import MOST_HARMLESS_STEPS
-from pallas_kernels.places import in_device_memory, is_concrete, placed_like
+from pallas_kernels.tasks.memory import in_device_memory, is_concrete
+from pallas_kernels.tasks.placing import placed_like
 
 
 def has_grown(old: tuple[int, ...], new: tuple[int, ...]) -> bool:

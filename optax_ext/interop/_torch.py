@@ -22,7 +22,7 @@ from optax_ext.interop._history import (
 from optax_ext.interop._naming import Names, Naming, StateDict, Transposed, to_numpy
 from optax_ext.interop._optax import read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
-from pallas_kernels.places import placed_like
+from pallas_kernels.tasks.placing import placed_like
 
 _ENTRIES = {
     "mu": "exp_avg",

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from pallas_kernels.target import Target
 from pallas_kernels.tracing.jaxprs import MOVED, Jaxpr
+from pallas_kernels.tracing.target import Target
 
 T = TypeVar("T")
 _DONATED = ("tf.aliasing_output", "jax.buffer_donor")

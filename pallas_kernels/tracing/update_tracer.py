@@ -20,7 +20,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from pallas_kernels.places import in_device_memory
 from pallas_kernels.tracing.jaxprs import body_of
 
 Operation = Callable[[Any, Any], Any]
@@ -36,6 +35,8 @@ class Destination(NamedTuple):
     """For a 16-bit weight, the update in float32, with all changes since it was made."""
     after: Callable[[jax.Array], jax.Array] | None = None
     """The weight after any such float32 step."""
+    old_on_device: Any = None
+    """`old`, fetched if it lies in host memory."""
     is_unchanged: bool | jax.Array = True
     """It stays true through boolean factors that are true, such as that of `optax.MultiSteps`."""
     is_aimed: bool = True
@@ -90,7 +91,7 @@ def _shifted(update: Any, term: Any, operation: Operation) -> Any:
     known: Destination = update.destination
     is_step = known.is_step
     if known.is_aimed:
-        size = jnp.abs(in_device_memory(known.old).astype(jnp.float32))
+        size = jnp.abs(known.old_on_device.astype(jnp.float32))
         is_like_weight = jnp.abs(jnp.abs(exact_step(term)) - size) <= size / 8
         is_step = is_step & ~is_like_weight
     exact = operation(known.exact, exact_step(term))
@@ -114,7 +115,7 @@ def _scaled(update: Any, factor: Any, operation: Operation) -> Any:
         # This may be no step at all, but a term of a logged product with the gradient.
         return with_destination(result, known)
     known = known._replace(is_aimed=True)
-    value = jnp.where(known.is_step, aimed(in_device_memory(known.old), known.weight()), exact)
+    value = jnp.where(known.is_step, aimed(known.old_on_device, known.weight()), exact)
     return with_destination(value.astype(result.dtype), known)
 
 

@@ -6,7 +6,7 @@ from flax import linen, nnx
 
 import optax_ext
 import optax_ext.flax
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.tasks.memory import in_device_memory
 from tests.sums import SUMS
 
 SPECS = {"bias": (None,), "kernel": (None, "x"), "stack": (None, "x", None)}

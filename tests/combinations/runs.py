@@ -17,7 +17,7 @@ import orbax.checkpoint as ocp
 from flax import serialization
 
 import optax_ext
-from pallas_kernels.places import in_device_memory, on_host_like
+from pallas_kernels.tasks.memory import in_device_memory, on_host_like
 from tests.blindness import blind_to
 from tests.combinations import losses
 from tests.combinations.holders import HOLDERS, SPECS

@@ -113,6 +113,8 @@ class Draw(NamedTuple):
             is_update and setting.on_host == "weights and state",
             setting.sum != "apply_updates" and (not is_update or setting.holder == "NNX"),
             setting.metrics and (setting.holder, setting.route) == ("NNX", "value_and_step"),
+            setting.blind_to == "name stacks"
+            and "marks" in recipe.optimizer,  # It raises an error.
             setting.has_grad_scale and recipe.has_any("loss scale"),
             self._has_impossible_mishap(),
             setting.is_compact and self._cannot_be_compact(),

@@ -20,8 +20,8 @@ from benchmarks.compiled import (
 from benchmarks.models import MODELS
 from benchmarks.optax_factories import clipped
 from benchmarks.storage import COMPACT
-from pallas_kernels import trust
-from pallas_kernels.tracing import origin
+from pallas_kernels.running import trust
+from pallas_kernels.tasks import origin
 from tests.helpers import EACH_CHIP, assert_close, random_tree
 
 OURS = {

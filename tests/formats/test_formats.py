@@ -12,7 +12,7 @@ from optax_ext._src.formats.log_codes import LogCodes
 from optax_ext._src.formats.master_bits import MasterBits
 from optax_ext._src.formats.ratio_codes import RatioCodes
 from optax_ext.interop import convert
-from pallas_kernels.xla.whole import whole_tile
+from pallas_kernels.backends.xla.whole import whole_tile
 from tests.helpers import assert_identical, random_tree, repeat, train, wide
 
 SHAPE = (64, 128)

@@ -17,10 +17,10 @@ import pytest
 import optax_ext
 from benchmarks import cpu_code
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
-from pallas_kernels.cpu import backend as cpu
-from pallas_kernels.cpu import ffi, handler, instructions, machine
-from pallas_kernels.cpu.trace import Signature, Tuning
-from pallas_kernels.task import Task
+from pallas_kernels.backends.cpu import backend as cpu
+from pallas_kernels.backends.cpu import ffi, handler, instructions, machine
+from pallas_kernels.backends.cpu.trace import Signature, Tuning
+from pallas_kernels.tasks.task import Task
 from tests.helpers import assert_close, assert_same_up_to_ties, random_tree, train
 
 HASWELL = machine.Processor("x86_64-unknown-linux-gnu", "haswell", "+avx2,+fma,+f16c")

@@ -16,7 +16,7 @@ import optax_ext
 from benchmarks import trees
 from benchmarks.compiled import abstract, lower, temporary_bytes_per_parameter
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, TORCH_STORAGE
-from pallas_kernels.cpu import geometry
+from pallas_kernels.backends.cpu import geometry
 from tests.helpers import (
     assert_close,
     assert_identical,

@@ -15,10 +15,10 @@ import pytest
 import optax_ext
 from benchmarks.compiled import devices
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES, TORCH_STORAGE
-from pallas_kernels import dispatch
-from pallas_kernels.gpu import config
-from pallas_kernels.target import Target
-from pallas_kernels.task import Task, blocks_shape, row_major_strides
+from pallas_kernels.backends.gpu import config
+from pallas_kernels.running import dispatch
+from pallas_kernels.tasks.task import Task, blocks_shape, row_major_strides
+from pallas_kernels.tracing.target import Target
 from tests.helpers import assert_identical, assert_same_up_to_ties, random_tree, train
 from tests.kernels.ptx.memory import Fault
 from tests.kernels.ptx.program import Program

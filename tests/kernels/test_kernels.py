@@ -11,10 +11,11 @@ import pytest
 
 import optax_ext
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES
-from pallas_kernels import backends, dispatch
-from pallas_kernels.dispatch import Request
-from pallas_kernels.target import Target
-from pallas_kernels.task import Source, Task
+from pallas_kernels.backends import interface
+from pallas_kernels.running import dispatch
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.task import Source, Task
+from pallas_kernels.tracing.target import Target
 from tests.helpers import (
     HAS_GPU_KERNEL,
     assert_close,
@@ -38,7 +39,7 @@ def against_xla(factory, kernel, shapes, dtype, route="step"):
 
 
 def test_the_arithmetic_happens_inside_the_kernel(kernel, monkeypatch):
-    module = backends.load(kernel["backend"])
+    module = interface.load(kernel["backend"])
     run, params = module.run, jnp.ones((8, 136))
     train(optax_ext.adam(0.5, **kernel), params[:1], [params[:1]])  # It passes its self-check.
 
@@ -117,7 +118,7 @@ def test_more_leaves_than_one_launch_takes():
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(3))), ids=str)
 def test_tpu_blocks_in_any_memory_order(order, monkeypatch):
-    from pallas_kernels.tpu import backend as tpu
+    from pallas_kernels.backends.tpu import backend as tpu
 
     monkeypatch.setattr(tpu, "axis_orders", lambda task, device: {order})
     monkeypatch.setattr(tpu, "_elements_that_fit", lambda *_: 2**17 if order[0] != 2 else 2**13)
@@ -157,4 +158,4 @@ def test_xla_keeps_what_it_can_fuse_into_the_gradient(source, on_gpu, on_tpu):
     task = Task({"x": jax.ShapeDtypeStruct((512, 512), "float32")}, {}, None, source=source)
     for name, expected in ("gpu", on_gpu), ("tpu", on_tpu):
         if name == "tpu" or HAS_GPU_KERNEL:
-            assert bool(backends.load(name).why_xla_is_faster(task, None)) == (expected == "xla")
+            assert bool(interface.load(name).why_xla_is_faster(task, None)) == (expected == "xla")

@@ -11,9 +11,9 @@ from jax.sharding import AbstractMesh
 
 import optax_ext
 from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES, TORCH_STORAGE
-from pallas_kernels.target import Target
-from pallas_kernels.task import Task
-from pallas_kernels.tpu import backend as tpu
+from pallas_kernels.backends.tpu import backend as tpu
+from pallas_kernels.tasks.task import Task
+from pallas_kernels.tracing.target import Target
 from tests.optimizers.test_fuse import EVERY_OPERATION
 
 ADAMW = functools.partial(optax_ext.adamw, 0.1)

@@ -20,13 +20,14 @@ from llvmlite import binding
 import optax_ext
 import optax_ext.flax
 from benchmarks.compiled import abstract, kernels, lower
-from pallas_kernels import backends, dispatch, proof, trust
-from pallas_kernels.cpu import backend as cpu
-from pallas_kernels.cpu import ffi, instructions, machine
-from pallas_kernels.dispatch import Request
-from pallas_kernels.target import Target
-from pallas_kernels.task import Task, Tile
+from pallas_kernels.backends import interface
+from pallas_kernels.backends.cpu import backend as cpu
+from pallas_kernels.backends.cpu import ffi, instructions, machine
+from pallas_kernels.running import dispatch, proof, trust
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.task import Task, Tile
 from pallas_kernels.tracing import jaxprs, tracers, update_tracer
+from pallas_kernels.tracing.target import Target
 from tests.helpers import assert_close, backend_options, train
 
 pytestmark = pytest.mark.every_version
@@ -55,7 +56,7 @@ def broken(*args, **kwargs):
 
 
 def cannot_be_imported(patch):
-    patch.setitem(sys.modules, "pallas_kernels.cpu.backend", None)
+    patch.setitem(sys.modules, "pallas_kernels.backends.cpu.backend", None)
 
 
 def cannot_be_traced(patch):
@@ -157,9 +158,9 @@ def test_any_failure_raises_in_a_job_of_several_processes(fault, monkeypatch):
 @pytest.mark.parametrize("stacked", [False, True])
 def test_the_self_check_passes_on_the_other_kernels(name, stacked):
     target = Target("cpu", interpret=backend_options(name)["interpret"])
-    sample = proof.sample(backends.load(name), target, stacked=stacked)
+    sample = proof.sample(interface.load(name), target, stacked=stacked)
     assert len(sample[0]) == 2
-    on_kernel = jax.jit(functools.partial(proof.on_kernel, backends.load(name), target))
+    on_kernel = jax.jit(functools.partial(proof.on_kernel, interface.load(name), target))
     if target.interpret:
         assert proof.difference(on_kernel(*sample), proof.on_xla(*sample)) is None
     else:
@@ -190,7 +191,7 @@ def test_an_untried_compiler_gets_each_distinct_kernel_alone(monkeypatch):
         return run(tasks, scalars, target)
 
     trust.prove("cpu", Target("cpu", jax.devices("cpu")[0]), forced=True)
-    monkeypatch.setattr(backends, "UNTRIED_COMPILERS", {"cpu"})
+    monkeypatch.setattr(interface, "UNTRIED_COMPILERS", {"cpu"})
     monkeypatch.setattr(cpu, "run", refuses_one_shape)
     tx, params = optax_ext.adam(0.1), [jnp.ones(5), jnp.ones(7), jnp.ones(5)]
     with pytest.warns(RuntimeWarning, match="does not compile.*missing") as caught:

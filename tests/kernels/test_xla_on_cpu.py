@@ -9,8 +9,8 @@ from jax.sharding import PartitionSpec as P
 import optax_ext
 from benchmarks.compiled import abstract, lower, temporary_bytes_per_parameter
 from benchmarks.storage import EIGHT_BYTES, TORCH_STORAGE
-from pallas_kernels.cpu import backend as cpu
-from pallas_kernels.xla import ordering
+from pallas_kernels.backends.cpu import backend as cpu
+from pallas_kernels.backends.xla import ordering
 from tests.helpers import assert_same_up_to_ties, random_tree, repeat, train
 
 pytestmark = pytest.mark.every_version

@@ -14,7 +14,7 @@ import optax_ext.flax
 from benchmarks.compiled import abstract, kernels, lower, temporary_bytes_per_parameter
 from optax_ext import fuse, interop
 from optax_ext._src.formats.log_codes import LogCodes
-from pallas_kernels.xla.whole import whole_tile
+from pallas_kernels.backends.xla.whole import whole_tile
 from tests.helpers import (
     assert_close,
     assert_identical,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import optax_ext
-from pallas_kernels import tiling
+from pallas_kernels.backends import tiling
 from tests.helpers import (
     assert_identical,
     assert_same_up_to_ties,

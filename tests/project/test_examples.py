@@ -13,7 +13,8 @@ import pytest
 import optax_ext
 from optax_ext.check import __main__ as check
 from optax_ext.check import _values
-from pallas_kernels import backends, trust
+from pallas_kernels.backends import interface
+from pallas_kernels.running import trust
 
 ROOT = Path(__file__).parents[2]
 CODE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -70,7 +71,7 @@ def test_the_self_check_passes_here_and_fails_on_a_wrong_kernel(monkeypatch, cap
     assert len(re.findall(r" \d+% +ok\n", capsys.readouterr().out)) == len(check.MODES)
 
     optax_ext.explain(optax_ext.adam(0.1), jax.numpy.ones(9))  # The kernel proves itself.
-    kernel = backends.load(jax.default_backend())
+    kernel = interface.load(jax.default_backend())
     real = kernel.run
     monkeypatch.setattr(kernel, "run", lambda *args: [x | {"mu": -x["mu"]} for x in real(*args)])
     monkeypatch.setattr(check, "MODES", {"float32": check.MODES["float32"]})

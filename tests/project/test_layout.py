@@ -1,6 +1,7 @@
 """Imports point one way, and all that leans on the insides of JAX lies in one folder."""
 
 import ast
+import collections
 import graphlib
 from pathlib import Path
 
@@ -10,6 +11,7 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = ("inputs", "formats", "state", "engine", "chains", "optimizers", "wrappers", "steps")
 LAYERS = [
     "pallas_kernels",
+    *(f"pallas_kernels.{name}" for name in ("tracing", "tasks", "backends", "running")),
     "optax_ext.states",
     "optax_ext._src.version",
     *(f"optax_ext._src.{name}" for name in FOLDERS),
@@ -70,6 +72,23 @@ def test_a_file_imports_only_from_its_own_layer_and_those_before_it():
 def test_imports_run_in_no_circle():
     order = graphlib.TopologicalSorter({module: own_imports(module) for module in SOURCES})
     assert len(list(order.static_order())) == len(SOURCES)
+
+
+def test_no_two_folders_import_each_other():
+    folders = collections.defaultdict(set)
+    for module, path in SOURCES.items():
+        if path.name != "__init__.py":
+            folders[path.parent] |= {SOURCES[x].parent for x in own_imports(module)} - {path.parent}
+    # The public names at the top of the package use `_src`, which in turn needs their states.
+    top = ROOT / "optax_ext"
+    order = graphlib.TopologicalSorter({k: x - {top} for k, x in folders.items()})
+    assert list(order.static_order())
+
+
+def test_no_two_classes_share_a_name():
+    nodes = (x for path in SOURCES.values() for x in ast.walk(ast.parse(path.read_text())))
+    names = collections.Counter(x.name.lstrip("_") for x in nodes if isinstance(x, ast.ClassDef))
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_no_init_file_holds_logic():

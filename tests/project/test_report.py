@@ -18,7 +18,7 @@ from benchmarks.report import catalogue, optimizers, page, processes, timing, wh
 from benchmarks.report.__main__ import exit_status, limits_for
 from benchmarks.report.processes import OUT_OF_TIME, Limits
 from benchmarks.torch_process import TorchOptimizer
-from pallas_kernels.gpu import config
+from pallas_kernels.backends.gpu import config
 from tests.helpers import HAS_GPU_KERNEL, assert_close
 from tests.project import troubled_cases
 

@@ -11,7 +11,7 @@ from optax_ext._src.chains import listener
 from optax_ext._src.chains.listener import Record
 from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
-from pallas_kernels.places import split_like
+from pallas_kernels.tasks.placing import split_like
 from pallas_kernels.tracing.update_tracer import leads_from
 
 

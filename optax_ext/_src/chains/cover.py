@@ -18,7 +18,7 @@ from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_array, is_inexact
 from optax_ext._src.state.counts import any_of
 from optax_ext._src.state.search import OwnState
 from optax_ext._src.state.windows import with_a_skip
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.tasks.memory import in_device_memory
 
 
 def guards_in(extra: Extra) -> Guards:

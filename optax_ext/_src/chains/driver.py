@@ -20,10 +20,10 @@ from optax_ext._src.formats.weight import MASTER, PARAM, STEP, UPDATE, WeightFor
 from optax_ext._src.inputs.dtypes import is_half
 from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.inputs.trees import Leaf, PyTree, is_half_array, is_inexact, is_numeric
-from pallas_kernels.dispatch import Request
-from pallas_kernels.places import before_fetch, fetched, in_memory_of
-from pallas_kernels.task import Arrays
-from pallas_kernels.tracing.primitive import sees_sums
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.running.primitive import sees_sums
+from pallas_kernels.tasks.memory import before_fetch, fetched, in_memory_of
+from pallas_kernels.tasks.task import Arrays
 from pallas_kernels.tracing.tracers import current_trace
 from pallas_kernels.tracing.update_tracer import Destination, with_destination
 
@@ -125,7 +125,14 @@ class Driver:
             )
             return results[PARAM]
 
-        return Destination(old, new, exact=result[STEP], after=after, is_aimed=self._moves_weights)
+        return Destination(
+            old,
+            new,
+            exact=result[STEP],
+            after=after,
+            old_on_device=fetched(old),
+            is_aimed=self._moves_weights,
+        )
 
     def _update(self, position: int, result: Arrays | None) -> Leaf:
         old = self.leaves.param(position)

@@ -18,8 +18,9 @@ from optax_ext._src.engine.plan import needs_params, values_of
 from optax_ext._src.formats.weight import PARAM, STEP, UPDATE
 from optax_ext._src.inputs.dtypes import is_half
 from optax_ext._src.inputs.trees import Leaf, PyTree, is_half_array, is_inexact
-from pallas_kernels import places
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.memory import back_in_memory_of, before_fetch, fetched, mapped
+from pallas_kernels.tasks.placing import split_like
+from pallas_kernels.tasks.task import Arrays
 
 
 class Ending(NamedTuple):
@@ -33,9 +34,7 @@ class Ending(NamedTuple):
 
 def _typed_like(x: Leaf, like: Leaf) -> Leaf:
     """Both branches must return the same types, but Optax widens a moment to its gradient."""
-    return (
-        places.split_like(jnp.asarray(x, jax.typeof(like).dtype), like) if is_inexact(like) else x
-    )
+    return split_like(jnp.asarray(x, jax.typeof(like).dtype), like) if is_inexact(like) else x
 
 
 def _warn_of_lost_steps(driver: Driver, inner: TracedStep) -> None:
@@ -71,11 +70,11 @@ class Gate:
         """`untouched` says which leaves, or which of their rows, stay as they are even so."""
         # What lies in host memory has to leave the branches there.
         homes = Ending(self._unmoved(), self._inner.call_with(grads).state)
-        homes = places.mapped(places.before_fetch, homes)
+        homes = mapped(before_fetch, homes)
         return lax.cond(
             is_open,
-            lambda: places.back_in_memory_of(self._step(grads, untouched()), homes),
-            lambda: places.back_in_memory_of(self._wait(grads), homes),
+            lambda: back_in_memory_of(self._step(grads, untouched()), homes),
+            lambda: back_in_memory_of(self._wait(grads), homes),
         )
 
     def _unmoved(self) -> dict[int, Arrays]:
@@ -84,7 +83,7 @@ class Gate:
         for plan in driver.plans:
             result = results[plan.position]
             if driver.offers_weight(plan):
-                result[PARAM] = jnp.asarray(places.fetched(driver.leaves.param(plan.position)))
+                result[PARAM] = jnp.asarray(fetched(driver.leaves.param(plan.position)))
             if driver.offers_step(plan):
                 result[STEP] = result[UPDATE].astype(jnp.float32)
         return results

@@ -27,7 +27,7 @@ from optax_ext._src.state.counts import any_of
 from optax_ext._src.state.search import find
 from optax_ext._src.state.windows import with_windows_given_up
 from optax_ext.states import WeightedAccumulateState
-from pallas_kernels.dispatch import Request
+from pallas_kernels.running.dispatch import Request
 from pallas_kernels.tracing.tracers import current_trace
 
 

@@ -18,7 +18,7 @@ from optax_ext._src.engine.shardings import Shardings
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.inputs.trees import Leaf, PyTree
-from pallas_kernels.dispatch import Request
+from pallas_kernels.running.dispatch import Request
 
 
 class Move(NamedTuple):

@@ -23,9 +23,9 @@ from optax_ext._src.inputs.trees import Leaf, Mismatch, PyTree, is_array, is_tra
 from optax_ext._src.state.masters import read_masters
 from optax_ext._src.state.search import OwnState, find
 from optax_ext.states import LossScaleState
-from pallas_kernels.dispatch import Request
-from pallas_kernels.places import any_on_host, before_fetch
-from pallas_kernels.sharding import Placement
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.memory import any_on_host, before_fetch
+from pallas_kernels.tasks.sharding import Placement
 from pallas_kernels.tracing.tracers import current_trace
 
 Norms = dict[str, jax.Array]

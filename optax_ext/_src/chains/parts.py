@@ -11,7 +11,7 @@ from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.optax_internals import being_mapped
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.state.search import Kind, MasterKeeper, State, find
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.task import Arrays
 
 
 def _identity(state: State) -> tuple[int, ...]:

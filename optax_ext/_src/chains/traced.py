@@ -17,9 +17,9 @@ from optax_ext._src.chains.whole_step import Approach, Outcome, WholeStep, unsca
 from optax_ext._src.engine.plan import Usage
 from optax_ext._src.engine.shardings import Shardings
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact
-from pallas_kernels import trust
-from pallas_kernels.dispatch import Request
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.running import trust
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.memory import in_device_memory
 from pallas_kernels.tracing.graph import Graph, no_call
 from pallas_kernels.tracing.tracers import standing_for
 

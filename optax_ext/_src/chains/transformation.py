@@ -15,10 +15,16 @@ from optax_ext._src.chains.stepping import as_stored
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.extra import Extra, check_weight
 from optax_ext._src.inputs.trees import Leaf, PyTree
-from optax_ext._src.state.fresh import near
-from pallas_kernels import places
-from pallas_kernels.places import before_fetch
-from pallas_kernels.tracing import primitive
+from optax_ext._src.state.fresh import near, unshared
+from pallas_kernels.running import primitive
+from pallas_kernels.tasks.barriers import fenced
+from pallas_kernels.tasks.memory import (
+    any_on_host,
+    back_in_memory_of,
+    before_fetch,
+    fetched,
+    mapped,
+)
 from pallas_kernels.tracing.tracers import is_left_to_host
 
 
@@ -33,7 +39,7 @@ class Driven(NamedTuple):
 
 def _for_jobs(x: Leaf) -> Leaf:
     """An array of the state where it is stored, and a counter on the device."""
-    return before_fetch(x) if getattr(x, "ndim", 0) else places.fetched(x)
+    return before_fetch(x) if getattr(x, "ndim", 0) else fetched(x)
 
 
 class Transformation(Owner, abc.ABC):
@@ -50,31 +56,31 @@ class Transformation(Owner, abc.ABC):
         """One update, through a `Driver`. The new state may lie in any memory."""
 
     def _init(self, params: PyTree) -> PyTree:
-        params = places.mapped(before_fetch, params)
+        params = mapped(before_fetch, params)
         return near(params, self.fresh_state(params))
 
     def init(self, params: PyTree) -> PyTree:
         # Only within one program can arrays in host memory be taken a part at a time.
-        is_eager = places.any_on_host(params) and not is_traced(params) and not listener.is_heard()
+        is_eager = any_on_host(params) and not is_traced(params) and not listener.is_heard()
         state = near(params, compiled(self._init, params)) if is_eager else self._init(params)
-        state = places.unshared(state, params)
+        state = unshared(state, params)
         listener.current().parts.append(listener.Part(self, params, state))
         return state
 
     def _update(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> PyTree:
-        stored = places.mapped(_for_jobs, state)
+        stored = mapped(_for_jobs, state)
         if is_traced(state) and is_left_to_host():
             # XLA aborts if it can simplify any of the host's operations to an argument.
-            stored = jax.tree.map(places.fenced, stored)
+            stored = jax.tree.map(fenced, stored)
         grads, extra = scaled_again(grads, extra)
         driven = self.drive(grads, stored, as_stored(params), extra)
-        return driven.updates, places.back_in_memory_of(driven.state, state)
+        return driven.updates, back_in_memory_of(driven.state, state)
 
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PyTree]:
         check_weight(state, extra)
-        needs_jit = self.needs_jit or places.any_on_host(state)
+        needs_jit = self.needs_jit or any_on_host(state)
         if needs_jit and not is_traced(updates, state, params, extra) and not primitive.sees_sums():
             return compiled_with_extra(self._update, updates, state, params, extra=extra)
         return self._update(updates, state, params, extra)

@@ -8,7 +8,7 @@ import numpy as np
 from optax_ext._src.chains.listener import Record
 from optax_ext._src.engine.plan import Usage
 from optax_ext._src.inputs.trees import Name
-from pallas_kernels.dispatch import Request
+from pallas_kernels.running.dispatch import Request
 from pallas_kernels.tracing.graph import REARRANGES, Graph, Node
 
 

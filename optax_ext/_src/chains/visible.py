@@ -10,8 +10,8 @@ from optax_ext._src.engine.plan import Leaves, Usage
 from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact, is_numeric, is_trainable
 from optax_ext._src.state.fresh import as_array
-from pallas_kernels.places import fetched
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.memory import fetched
+from pallas_kernels.tasks.task import Arrays
 
 
 def wide(x: Leaf) -> Leaf:

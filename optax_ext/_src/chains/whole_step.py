@@ -27,7 +27,7 @@ from optax_ext._src.inputs.trees import Leaf, PyTree, is_array, is_half_array
 from optax_ext._src.state.masters import read_masters, stored_masters, with_stored_masters
 from optax_ext._src.state.search import OwnState, find
 from optax_ext.states import LossScaleState
-from pallas_kernels.places import split_like
+from pallas_kernels.tasks.placing import split_like
 from pallas_kernels.tracing.update_tracer import aimed, leads_from
 
 

@@ -11,7 +11,7 @@ from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER, PARAM, STEP, UPDATE
 from optax_ext._src.inputs.dtypes import widened
-from pallas_kernels.task import Arrays, Scalars, Tile
+from pallas_kernels.tasks.task import Arrays, Scalars, Tile
 
 GRAD = "grad"
 GRAD_NORM, UPDATE_NORM = "grad_norm", "update_norm"

@@ -10,8 +10,9 @@ from optax_ext._src.engine.scalars import step_key
 from optax_ext._src.formats.bits import noise_at
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs.trees import PyTree
-from pallas_kernels.places import in_device_memory, split_like
-from pallas_kernels.task import Arrays, row_major_strides, strided_index
+from pallas_kernels.tasks.memory import in_device_memory
+from pallas_kernels.tasks.placing import split_like
+from pallas_kernels.tasks.task import Arrays, row_major_strides, strided_index
 
 
 def counters_in(state: PyTree) -> list[jax.Array]:

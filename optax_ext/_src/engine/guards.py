@@ -17,9 +17,9 @@ from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.state.counts import next_count
-from pallas_kernels.derivatives import root
-from pallas_kernels.dispatch import Request
-from pallas_kernels.task import Arrays, Scalars, Tile
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.derivatives import root
+from pallas_kernels.tasks.task import Arrays, Scalars, Tile
 
 _SHRINK = 2.0**-90
 """After this factor, the squares of 2**50 finite float32 values still have a finite sum."""

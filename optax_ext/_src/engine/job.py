@@ -17,11 +17,11 @@ from optax_ext._src.formats.storage import is_scale
 from optax_ext._src.formats.weight import PARAM, STEP, UPDATE
 from optax_ext._src.inputs.row_grad import RowGrad, merged
 from optax_ext._src.inputs.trees import PyTree
-from pallas_kernels.places import split_like
-from pallas_kernels.scatter import scatter
-from pallas_kernels.sharding import Placement
-from pallas_kernels.target import Target
-from pallas_kernels.task import STATIC, Arrays, Body, Task, strided_index, wrap_int32
+from pallas_kernels.backends.scatter import scatter
+from pallas_kernels.tasks.placing import split_like
+from pallas_kernels.tasks.sharding import Placement
+from pallas_kernels.tasks.task import STATIC, Arrays, Body, Task, strided_index, wrap_int32
+from pallas_kernels.tracing.target import Target
 
 
 @jax.tree_util.register_dataclass

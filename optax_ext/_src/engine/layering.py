@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_ext._src.inputs.trees import PyTree
-from pallas_kernels import places
+from pallas_kernels.tasks.barriers import fenced
+from pallas_kernels.tasks.memory import fetched, in_memory_of
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -29,16 +30,14 @@ class Layering:
 
         def cut(x: jax.Array) -> jax.Array:
             if x.shape != self.whole_shape(x.shape):
-                return places.fetched(x)
-            return places.fetched(
-                lax.dynamic_slice_in_dim(x, round * self.size, self.size, self.axis)
-            )
+                return fetched(x)
+            return fetched(lax.dynamic_slice_in_dim(x, round * self.size, self.size, self.axis))
 
         return jax.tree.map(cut, tree)
 
     def with_part(self, stacks: PyTree, parts: PyTree, round: jax.Array) -> PyTree:
         def put(stack: jax.Array, part: jax.Array) -> jax.Array:
-            part = places.in_memory_of(part, stack)
+            part = in_memory_of(part, stack)
             return lax.dynamic_update_slice_in_dim(stack, part, round * self.size, self.axis)
 
         return jax.tree.map(put, stacks, parts)
@@ -51,4 +50,4 @@ def rounds_and_next(rounds: int, *, reverse: bool = False) -> tuple[jax.Array, j
     the index `min(i + 1, last)` of a slice by `i`. The barrier keeps it out of the loop.
     """
     numbers = jnp.arange(rounds, dtype=jnp.int32)
-    return places.fenced((numbers, jnp.clip(numbers + (-1 if reverse else 1), 0, rounds - 1)))
+    return fenced((numbers, jnp.clip(numbers + (-1 if reverse else 1), 0, rounds - 1)))

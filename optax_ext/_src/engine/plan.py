@@ -23,10 +23,10 @@ from optax_ext._src.inputs.trees import (
     is_inexact,
     is_trainable,
 )
-from pallas_kernels.places import split_like
-from pallas_kernels.sharding import Placement
-from pallas_kernels.task import STATIC, Source
-from pallas_kernels.tracing.origin import origin_of
+from pallas_kernels.tasks.origin import origin_of
+from pallas_kernels.tasks.placing import split_like
+from pallas_kernels.tasks.sharding import Placement
+from pallas_kernels.tasks.task import STATIC, Source
 
 
 @jax.tree_util.register_dataclass

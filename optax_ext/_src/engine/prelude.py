@@ -6,8 +6,8 @@ from typing import Self
 
 import jax
 
-from pallas_kernels.sharding import Placement
-from pallas_kernels.task import Body
+from pallas_kernels.tasks.sharding import Placement
+from pallas_kernels.tasks.task import Body
 
 UNMIXED, MIXED = "unmixed", "mixed"
 """The result of a prelude's body, and the operand that `mix` makes of it for the job's own body."""

@@ -12,9 +12,9 @@ from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.dtypes import widened
-from pallas_kernels.dispatch import Request
-from pallas_kernels.sharding import Placement
-from pallas_kernels.task import Arrays, Body, Scalars, Tile
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.sharding import Placement
+from pallas_kernels.tasks.task import Arrays, Body, Scalars, Tile
 
 
 def _on_shards(body: Body, formats: Formats, arrays: Arrays, results: tuple[str, ...]) -> Arrays:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._src.formats.bits import noise_at, scramble, stream
-from pallas_kernels.task import Arrays, Scalars, Tile
+from pallas_kernels.tasks.task import Arrays, Scalars, Tile
 
 T = TypeVar("T")
 

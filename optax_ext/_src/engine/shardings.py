@@ -7,7 +7,7 @@ import jax
 from jax.sharding import PartitionSpec, Sharding
 
 from optax_ext._src.inputs.trees import PyTree, Tree
-from pallas_kernels.sharding import Placement
+from pallas_kernels.tasks.sharding import Placement
 
 Shardings = dict[str, Sharding | PartitionSpec]
 """By the leaf's path."""

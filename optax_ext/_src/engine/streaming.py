@@ -17,9 +17,11 @@ from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.layering import Layering, rounds_and_next
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import PyTree
-from pallas_kernels import places
-from pallas_kernels.sharding import is_stack
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.barriers import fenced
+from pallas_kernels.tasks.memory import any_on_host, back_in_memory_of, fetched, in_device_memory
+from pallas_kernels.tasks.placing import split_like
+from pallas_kernels.tasks.sharding import is_stack
+from pallas_kernels.tasks.task import Arrays
 
 Perform = Callable[[list[int], list[Job], jax.Array | None], list[Arrays]]
 """Runs jobs on the device. It gets their numbers, and the layer that they were cut from, if any."""
@@ -33,7 +35,7 @@ def _is_streamed(job: Job) -> bool:
     """Small leaves are fetched all at once instead."""
     if job.layering:
         return False
-    if places.any_on_host(job):
+    if any_on_host(job):
         return any(x.size >= _FEWEST_ALONE for x in jax.tree.leaves(job))
     is_large = job.prelude is not None and math.prod(job.plan.shape) > MOST_IN_A_ROUND
     return is_large and not against_layers(job)
@@ -59,7 +61,7 @@ def _layering(job: Job) -> Layering:
     axis = _layer_axis(job)
     assert axis is not None
     layers = job.plan.shape[axis]
-    most = 1 if places.any_on_host(job) else MOST_IN_A_ROUND * layers // math.prod(job.plan.shape)
+    most = 1 if any_on_host(job) else MOST_IN_A_ROUND * layers // math.prod(job.plan.shape)
     size = max((n for n in range(1, most + 1) if layers % n == 0), default=1)
     return Layering(rounds=layers // size, size=size, axis=axis)
 
@@ -79,7 +81,7 @@ def _in_place(number: int, job: Job, layering: Layering, perform: Perform) -> Ar
 def _by_layers(number: int, job: Job, perform: Perform) -> Arrays:
     """Each layer's arrays go into their stacks, and its scalars are added up."""
     layering = _layering(job)
-    if job.works_in_place and not layering.axis and not places.any_on_host(job):
+    if job.works_in_place and not layering.axis and not any_on_host(job):
         return _in_place(number, job, layering, perform)
     first = layering.part(job, 0)
     (types,) = jax.eval_shape(lambda: perform([number], [first.cut_out(layering)], jnp.int32(0)))
@@ -87,8 +89,8 @@ def _by_layers(number: int, job: Job, perform: Perform) -> Arrays:
     def stack(name: str) -> jax.Array:
         if name in job.arrays:
             return job.arrays[name]
-        like = places.fetched(next(x for x in jax.tree.leaves(job) if x.shape == job.plan.shape))
-        return places.split_like(jnp.zeros_like(like, types[name].dtype), like)
+        like = fetched(next(x for x in jax.tree.leaves(job) if x.shape == job.plan.shape))
+        return split_like(jnp.zeros_like(like, types[name].dtype), like)
 
     def run_round(carry: tuple[Arrays, Job], numbers: tuple[jax.Array, jax.Array]) -> PyTree:
         stacks, current = carry
@@ -97,7 +99,7 @@ def _by_layers(number: int, job: Job, perform: Perform) -> Arrays:
         following = layering.part(dataclasses.replace(job, arrays=arrays), next_round)
         (results,) = perform([number], [current.cut_out(layering)], round)
         # Unless it is certain that a stack is read before it is written, XLA copies it.
-        following, results = places.fenced((following, results))
+        following, results = fenced((following, results))
         written = {name: results.pop(name) for name in stacks}
         return (layering.with_part(stacks, written, round), following), results
 
@@ -114,14 +116,14 @@ def through_device(jobs: Sequence[Job], perform: Perform) -> list[Arrays]:
         job = jobs[number]
         if turn > 1:  # A leaf is fetched while the one before it is updated, and no sooner.
             earlier = streamed[turn - 2]
-            job, results[earlier] = places.fenced((job, results[earlier]))
+            job, results[earlier] = fenced((job, results[earlier]))
         if against_layers(job):
-            (written,) = perform([number], [places.in_device_memory(job)], None)
+            (written,) = perform([number], [in_device_memory(job)], None)
         else:
             written = _by_layers(number, job, perform)
-        results[number] = places.back_in_memory_of(written, job.arrays)
+        results[number] = back_in_memory_of(written, job.arrays)
     if rest := [number for number in range(len(jobs)) if number not in results]:
-        together = perform(rest, places.in_device_memory([jobs[number] for number in rest]), None)
+        together = perform(rest, in_device_memory([jobs[number] for number in rest]), None)
         for number, written in zip(rest, together, strict=True):
-            results[number] = places.back_in_memory_of(written, jobs[number].arrays)
+            results[number] = back_in_memory_of(written, jobs[number].arrays)
     return [results[number] for number in range(len(jobs))]

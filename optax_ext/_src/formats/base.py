@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from optax_ext._src.formats.bits import Noise
-from pallas_kernels.task import Tile
+from pallas_kernels.tasks.task import Tile
 
 MaybeArray = jax.Array | None
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from pallas_kernels.derivatives import with_slope
-from pallas_kernels.task import Tile, wrap_int32
+from pallas_kernels.tasks.derivatives import with_slope
+from pallas_kernels.tasks.task import Tile, wrap_int32
 
 MANTISSA = 23
 MAGNITUDE = 0x7FFFFFFF

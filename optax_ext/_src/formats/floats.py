@@ -9,7 +9,7 @@ import numpy as np
 from optax_ext._src.formats.base import Encoded, MaybeArray
 from optax_ext._src.formats.bits import Noise, round_to
 from optax_ext._src.inputs.dtypes import widened
-from pallas_kernels.task import Tile
+from pallas_kernels.tasks.task import Tile
 
 
 @dataclasses.dataclass(frozen=True)

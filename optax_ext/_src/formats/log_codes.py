@@ -31,7 +31,7 @@ from optax_ext._src.formats.bits import (
     to_bits,
     without_nan,
 )
-from pallas_kernels.task import Tile
+from pallas_kernels.tasks.task import Tile
 
 _NEGLIGIBLE = 0.25
 _SIXTEEN_OCTAVES = 20  # The bits that a signed code drops in a window of that width.

@@ -23,7 +23,7 @@ from optax_ext._src.formats.bits import (
     to_bits,
     without_nan,
 )
-from pallas_kernels.task import Tile, wrap_int32
+from pallas_kernels.tasks.task import Tile, wrap_int32
 
 _TOP = 14  # The code of a block's largest value. Code 0 is zero, and code 15 is infinity.
 _SCALE_BIAS = 127

@@ -24,7 +24,7 @@ from optax_ext._src.formats.bits import (
     shift_down,
     to_bits,
 )
-from pallas_kernels.task import Tile
+from pallas_kernels.tasks.task import Tile
 
 _DROPPED = MANTISSA - 5  # A sign, 2 exponent bits and 5 mantissa bits.
 _HEADROOM = 2 << MANTISSA  # A block's largest ratio is scaled into [4, 8).

@@ -19,7 +19,7 @@ from optax_ext._src.formats.nibble_codes import OctaveCodes, StepCodes
 from optax_ext._src.formats.ratio_codes import RatioCodes
 from optax_ext._src.formats.weight import MASTER, WeightFormat
 from optax_ext._src.inputs.dtypes import widened
-from pallas_kernels.task import Arrays, Scalars, Tile, blocks_shape
+from pallas_kernels.tasks.task import Arrays, Scalars, Tile, blocks_shape
 
 CODES = ("int8", "int4")
 """The values of `state_dtype` that need scales."""

@@ -11,7 +11,7 @@ from optax_ext._src.formats.bits import Noise, round_to, straight_through
 from optax_ext._src.formats.master_bits import MasterBits
 from optax_ext._src.formats.master_copy import MasterCopy
 from optax_ext._src.inputs.dtypes import is_half, widened
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.task import Arrays
 
 PARAM, MASTER, UPDATE = "param", "master", "update"
 STEP = "step"

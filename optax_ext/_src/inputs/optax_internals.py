@@ -88,7 +88,7 @@ def _is_schedule(option: Callable[..., object]) -> bool:
     return takes_count and not isinstance(result({"leaf": np.ones((2, 2))}), dict)
 
 
-class _Signature(inspect.Signature):
+class _KeepingSignature(inspect.Signature):
     def bind(self, /, *args: object, **kwargs: object) -> inspect.BoundArguments:
         bound = super().bind(*args, **kwargs)
         for name in bound.arguments.keys() & _TREE_OPTIONS:
@@ -104,5 +104,5 @@ def keeps_tree_functions(factory: Factory) -> Factory:
 
     It binds its arguments with the factory's signature, and then picks out whatever is callable.
     """
-    vars(factory)["__signature__"] = _Signature.from_callable(factory)
+    vars(factory)["__signature__"] = _KeepingSignature.from_callable(factory)
     return factory

@@ -13,7 +13,7 @@ from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.inputs.optax_internals import as_given, check_not_truncated
 from optax_ext._src.inputs.trees import PyTree, Tree
-from pallas_kernels.dispatch import Request
+from pallas_kernels.running.dispatch import Request
 
 Arguments = Mapping[str, Any]
 """Those of a public factory, by name."""

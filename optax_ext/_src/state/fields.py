@@ -6,7 +6,7 @@ import jax
 
 from optax_ext._src.inputs.boxes import fitted, is_box, is_filler
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.task import Arrays
 
 CALL_INIT = "Call init on these parameters."
 

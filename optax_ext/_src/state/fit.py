@@ -11,7 +11,7 @@ from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.trees import PyTree, is_array
 from optax_ext._src.state.fields import CALL_INIT
 from optax_ext._src.state.search import State
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.task import Arrays
 
 
 def tag_names(tags: Mapping[str, str]) -> list[str]:

@@ -11,16 +11,17 @@ from optax_ext._src.formats.storage import Formats, is_scale
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
 from optax_ext._src.state.fit import tag_names
-from pallas_kernels.places import (
+from pallas_kernels.backends.xla.whole import block_max
+from pallas_kernels.tasks.memory import (
     any_on_host,
     in_device_memory,
     in_memory_of,
     is_concrete,
     is_on_host,
+    mapped,
 )
-from pallas_kernels.sharding import Placement, is_stack, on_shards
-from pallas_kernels.task import Arrays
-from pallas_kernels.xla.whole import block_max
+from pallas_kernels.tasks.sharding import Placement, is_stack, on_shards
+from pallas_kernels.tasks.task import Arrays
 
 
 def as_array(param: Leaf) -> jax.Array:
@@ -98,3 +99,15 @@ def near(params: PyTree, state: PyTree) -> PyTree:
 
 def fresh_tags(tags: Mapping[str, str]) -> Arrays | None:
     return {tag: jnp.ones((), jnp.int8) for tag in tag_names(tags)} or None
+
+
+def unshared(tree: PyTree, others: PyTree) -> PyTree:
+    """A tree in which no array occurs twice, or in `others`, so that both can be donated."""
+    seen = set(map(id, jax.tree.leaves(others)))
+
+    def distinct(x: Leaf) -> Leaf:
+        is_shared = isinstance(x, jax.Array) and id(x) in seen
+        seen.add(id(x))
+        return jnp.copy(x) if is_shared else x
+
+    return mapped(distinct, tree)

@@ -12,7 +12,8 @@ from optax_ext._src.inputs.trees import Name, PyTree, Tree, float_leaves
 from optax_ext._src.state.fields import by_name
 from optax_ext._src.state.search import MasterKeeper, State, find, replace
 from optax_ext.states import RuleState
-from pallas_kernels.places import in_device_memory, placed_like
+from pallas_kernels.tasks.memory import in_device_memory
+from pallas_kernels.tasks.placing import placed_like
 
 _beside = jax.jit(WeightFormat.master_beside, static_argnums=0)
 

@@ -22,14 +22,14 @@ from optax_ext._src.steps.value_and_step.execution import execute
 from optax_ext._src.steps.value_and_step.objective import Objective
 from optax_ext._src.steps.value_and_step.plan import EarlyPlan
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
-from pallas_kernels import places, trust
-from pallas_kernels.dispatch import Choice, foresee
-from pallas_kernels.sharding import Placement
-from pallas_kernels.target import Target
-from pallas_kernels.task import Body, Source
-from pallas_kernels.tracing import primitive
+from pallas_kernels.running import primitive, trust
+from pallas_kernels.running.dispatch import Choice, foresee
+from pallas_kernels.running.primitive import Staged
+from pallas_kernels.tasks.memory import any_on_host, in_device_memory, is_on_host, on_host_like
+from pallas_kernels.tasks.sharding import Placement
+from pallas_kernels.tasks.task import Body, Source
 from pallas_kernels.tracing.graph import Graph, no_call
-from pallas_kernels.tracing.primitive import Staged
+from pallas_kernels.tracing.target import Target
 
 
 def _devices(params: Tree, shardings: PyTree) -> list[jax.Device]:
@@ -83,7 +83,7 @@ def _fetches(graph: Graph, tree: Tree) -> dict[str, str]:
     fetches = {}
     for equation in filter(lambda x: x.name == primitive.NAME, graph.equations()):
         for job in primitive.read(equation.params, equation.input_avals, equation.avals).work.jobs:
-            if job.is_cut_out or places.any_on_host(job):
+            if job.is_cut_out or any_on_host(job):
                 reason = None if job.is_cut_out else streaming.against_layers(job)
                 fetches[job.plan.path] = f"whole, as {reason}" if reason else "a layer at a time"
     fetched = {
@@ -92,7 +92,7 @@ def _fetches(graph: Graph, tree: Tree) -> dict[str, str]:
     params, state = graph.inputs
     weights = enumerate(Tree.of(params).leaves)
     for position, node in (*weights, *zip(tree.owners(state), jax.tree.leaves(state), strict=True)):
-        if position is not None and node in fetched and places.is_on_host(node.aval):
+        if position is not None and node in fetched and is_on_host(node.aval):
             fetches[tree.paths[position]] = (
                 "whole, as the loss reads it outside a scan, or its optimizer is not elementwise"
             )
@@ -152,10 +152,10 @@ def _fresh_types(tx: optax.GradientTransformation, params: PyTree) -> PyTree:
     types, structure = jax.tree.flatten(state)
 
     def placed(x: jax.ShapeDtypeStruct, kind: object) -> jax.ShapeDtypeStruct:
-        if not places.is_on_host(kind):
+        if not is_on_host(kind):
             return x
         sharding = x.sharding or jax.sharding.make_single_device_sharding(jax.local_devices()[0])
-        return x.update(sharding=places.on_host_like(sharding))
+        return x.update(sharding=on_host_like(sharding))
 
     return jax.tree.unflatten(structure, map(placed, types, fresh.out_avals))
 
@@ -213,7 +213,7 @@ def explain(
     def train_step(params: PyTree, state: PyTree) -> PyTree:
         update = functools.partial(apply, tx, state=state, params=params, **extra)
         if loss_of is None or through == "update":
-            return update((gradient_of or _as_gradients)(places.in_device_memory(params)))
+            return update((gradient_of or _as_gradients)(in_device_memory(params)))
         objective = Objective(loss=loss_of, params=params, state=state)
         training = TrainingGraph(objective, lambda grads, _: update(grads))
         plan = EarlyPlan(training)
@@ -227,7 +227,7 @@ def explain(
     leaves = _leaves(tree, _staged_in(graph), _devices(tree, shardings), is_alone=not gradient_of)
     sizes = collections.Counter[bool]()
     for kind in (node.aval for node in jax.tree.leaves(graph.inputs)):
-        sizes[places.is_on_host(kind)] += kind.size * kind.dtype.itemsize
+        sizes[is_on_host(kind)] += kind.size * kind.dtype.itemsize
     return Report(
         leaves,
         **early,

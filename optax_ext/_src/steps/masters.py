@@ -12,9 +12,11 @@ from optax_ext._src.inputs.boxes import unwrapped
 from optax_ext._src.inputs.dtypes import is_half
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
 from optax_ext._src.state.fields import by_name
+from optax_ext._src.state.fresh import unshared
 from optax_ext._src.state.fresh_entries import FreshEntries
 from optax_ext._src.state.masters import read_masters, stored_masters, with_masters
-from pallas_kernels.places import in_device_memory, placed_like, unshared
+from pallas_kernels.tasks.memory import in_device_memory
+from pallas_kernels.tasks.placing import placed_like
 
 _write = jax.jit(functools.partial(WeightFormat.write, noise=None), static_argnums=0)
 

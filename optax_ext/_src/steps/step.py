@@ -17,7 +17,8 @@ from optax_ext._src.inputs.extra import Extra, check_weight
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
 from optax_ext._src.state.masters import check_one_keeper
 from optax_ext._src.steps.metrics import Metrics, metrics_of
-from pallas_kernels import places
+from pallas_kernels.tasks.memory import back_in_memory_of, in_device_memory, is_concrete
+from pallas_kernels.tasks.placing import placed_like
 
 
 def _arrays_only(params: Tree, grads: PyTree) -> PyTree:
@@ -55,7 +56,7 @@ class _Stepper:
     ) -> tuple[dict[int, Leaf], PyTree, Metrics]:
         check_one_keeper(state)
         homes = dict(enumerate(Tree.of(params).leaves)), state
-        grads, state, params = places.in_device_memory((grads, state, params))
+        grads, state, params = in_device_memory((grads, state, params))
         call = Call(tx=self.tx, grads=grads, state=state, params=params, extra=extra)
         metrics = {}
         with telling(shardings, params), listening(Listener(self.measures, self.per_leaf)):
@@ -65,7 +66,7 @@ class _Stepper:
                 with telling_by_path(trace.shardings):
                     norms = GradientNorms(call, trace.usage, trace.request)
                     metrics = metrics_of(call, norms, weights, state, known)
-        weights, state = places.back_in_memory_of((weights, state), homes)
+        weights, state = back_in_memory_of((weights, state), homes)
         return weights, state, metrics
 
     def eager(
@@ -78,8 +79,8 @@ class _Stepper:
         # On an automatic mesh, XLA is free to hand the weights back split like their state.
         for position, old in enumerate(tree.leaves):
             new = weights[position]
-            if places.is_concrete(new) and _on_mesh(old) and new.sharding != old.sharding:
-                weights[position] = places.placed_like(new, old)
+            if is_concrete(new) and _on_mesh(old) and new.sharding != old.sharding:
+                weights[position] = placed_like(new, old)
         return weights, state, metrics
 
     def __call__(

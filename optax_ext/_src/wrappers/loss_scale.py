@@ -17,7 +17,7 @@ from optax_ext._src.state.counts import next_count, zero
 from optax_ext._src.state.fit import check_type
 from optax_ext._src.state.windows import with_windows_given_up
 from optax_ext.states import LossScaleState
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.tasks.memory import in_device_memory
 
 _LARGEST = 2.0**126  # Both it and its reciprocal are normal numbers.
 

@@ -22,8 +22,8 @@ from optax_ext._src.state.fit import check_meaning, check_type
 from optax_ext._src.state.fresh import as_array, fresh_leaf, fresh_tags
 from optax_ext._src.state.search import FusedState, MasterKeeper, find, replace
 from optax_ext.states import CodedFuseState, FuseState, MuonState
-from pallas_kernels.places import in_device_memory
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.memory import in_device_memory
+from pallas_kernels.tasks.task import Arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

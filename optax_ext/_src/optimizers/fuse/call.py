@@ -41,8 +41,9 @@ from optax_ext._src.state.counts import next_count
 from optax_ext._src.state.fields import by_leaf, refilled
 from optax_ext._src.state.fit import check_leaf
 from optax_ext._src.state.search import FusedState
-from pallas_kernels.places import fetched, in_device_memory, split_like
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.memory import fetched, in_device_memory
+from pallas_kernels.tasks.placing import split_like
+from pallas_kernels.tasks.task import Arrays
 from pallas_kernels.tracing.graph import Node
 
 _prepared = jax.jit(StepScalars.prepared)

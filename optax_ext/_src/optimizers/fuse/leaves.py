@@ -18,7 +18,7 @@ from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import PARAM, UPDATE
 from optax_ext._src.optimizers.fuse.tail import Tail
 from optax_ext._src.optimizers.fuse.update_graph import Entry, UpdateGraph
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.task import Arrays
 from pallas_kernels.tracing.graph import Node
 
 

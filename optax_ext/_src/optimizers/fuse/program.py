@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optax_ext._src.engine.scalars import StepScalars
-from pallas_kernels.task import Arrays, Tile
+from pallas_kernels.tasks.task import Arrays, Tile
 
 
 def _power(x: jax.Array, exponent: int) -> jax.Array:

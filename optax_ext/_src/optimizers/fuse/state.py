@@ -24,7 +24,7 @@ from optax_ext._src.state.fresh import made_near
 from optax_ext._src.state.fresh_entries import FreshEntries
 from optax_ext._src.state.search import FusedState, replace
 from optax_ext.states import CodedFuseState, FuseState
-from pallas_kernels.places import fenced
+from pallas_kernels.tasks.barriers import fenced
 
 _CODES = LogCodes(signed=True)
 _SLOT = "entry"

@@ -21,7 +21,7 @@ from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, is_array, is_inexact
 from optax_ext._src.optimizers.fuse.program import OPERATIONS
 from optax_ext._src.optimizers.fuse.state import Stored
-from pallas_kernels import trust
+from pallas_kernels.running import trust
 from pallas_kernels.tracing.graph import Graph, Node
 from pallas_kernels.tracing.jaxprs import Equation
 

@@ -23,22 +23,22 @@ from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import as_given, keeps_tree_functions
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree
 from optax_ext._src.optimizers.descent import Descent
-from optax_ext._src.optimizers.factories import adamw
 from optax_ext._src.optimizers.fuse.api import fuse
 from optax_ext._src.optimizers.muon.matrices import EXAMPLE, Axes, matrix_axes
 from optax_ext._src.optimizers.muon.momentum import MatrixOptimizer
 from optax_ext._src.optimizers.muon.newton_schulz import USUAL, polynomials
 from optax_ext._src.optimizers.muon.sharing import Method
+from optax_ext._src.optimizers.rules.factories import adamw
 from optax_ext._src.optimizers.settings import Arguments, Settings
 from optax_ext._src.state.fit import check_type
 from optax_ext.states import MuonState
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.tasks.memory import in_device_memory
 
 _SHARED = ("master_weights", "state_dtype", "rounding", "seed", "backend", "interpret")
 _UNGUARDED = {"clip_norm": None, "skip_above": None, "skip_nonfinite": False}
 
 
-class _Part(NamedTuple):
+class _Share(NamedTuple):
     tx: optax.GradientTransformation
     positions: Container[int]
 
@@ -59,7 +59,7 @@ class _Muon(Transformation):
 
     needs_jit = True
 
-    def _parts(self, tree: Tree, axes: dict[int, Axes], options: Arguments) -> list[_Part]:
+    def _parts(self, tree: Tree, axes: dict[int, Axes], options: Arguments) -> list[_Share]:
         """`options` replace the arguments that differ by leaf."""
         given = {**self.arguments, **options}
         descent = dataclasses.replace(self.descent, mask=given["mask"], lr_scale=given["lr_scale"])
@@ -86,14 +86,14 @@ class _Muon(Transformation):
             others = adamw(**step, **storage(rest))
         elif owner_of(others) is None:
             others = fuse(others, **storage(rest))
-        return [_Part(matrices.for_optax(), axes), _Part(following_guards(others), rest)]
+        return [_Share(matrices.for_optax(), axes), _Share(following_guards(others), rest)]
 
     @functools.cached_property
-    def _without_leaves(self) -> list[_Part]:
+    def _without_leaves(self) -> list[_Share]:
         """For `optax.tree.map_params`, which has to meet the same parts each time."""
         return self._parts(Tree.of(()), {}, {})
 
-    def parts(self, params: PyTree) -> list[_Part]:
+    def parts(self, params: PyTree) -> list[_Share]:
         """A function of the parameters is called here, so that it gets all of them."""
         tree = Tree.of(params)
         if not tree.leaves:

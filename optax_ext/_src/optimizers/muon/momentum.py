@@ -47,8 +47,8 @@ from optax_ext._src.state.fit import check_leaf, misfit
 from optax_ext._src.state.fresh import zeros_from
 from optax_ext._src.state.search import FusedState
 from optax_ext.states import CodedFuseState, MomentumState
-from pallas_kernels.sharding import Placement
-from pallas_kernels.task import Arrays, Body, Tile
+from pallas_kernels.tasks.sharding import Placement
+from pallas_kernels.tasks.task import Arrays, Body, Tile
 
 MU = "mu"
 _SMALLEST_IDLE_NORM = 1e-7

@@ -20,8 +20,8 @@ from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.optimizers.muon.matrices import Axes
 from optax_ext._src.optimizers.muon.newton_schulz import Polynomial, orthogonalised
 from optax_ext._src.optimizers.muon.sections import Sections
-from pallas_kernels.places import fenced
-from pallas_kernels.sharding import Placement, on_shards
+from pallas_kernels.tasks.barriers import fenced
+from pallas_kernels.tasks.sharding import Placement, on_shards
 
 _WIDEST_EXPONENT = 120
 

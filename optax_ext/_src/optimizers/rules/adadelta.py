@@ -7,7 +7,7 @@ import jax
 from optax_ext._src.formats.base import Slot
 from optax_ext._src.optimizers.rules.base import Arithmetic, Rule, average_square
 from optax_ext.states import AdadeltaState
-from pallas_kernels.task import Arrays, Scalars
+from pallas_kernels.tasks.task import Arrays, Scalars
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from optax_ext._src.formats.base import Slot
 from optax_ext._src.optimizers.rules.base import Arithmetic, Rule, average, average_square
 from optax_ext.states import AdamState
-from pallas_kernels.task import Arrays, Scalars
+from pallas_kernels.tasks.task import Arrays, Scalars
 
 _LARGEST_B1_IN_4_BITS = 0.951  # With a longer memory, the rounding errors in mu outgrow mu itself.
 

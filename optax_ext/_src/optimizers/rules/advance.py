@@ -19,8 +19,8 @@ from optax_ext._src.optimizers.rules.maths import DECAY, MASK, RATE
 from optax_ext._src.optimizers.rules.options import Options
 from optax_ext._src.optimizers.rules.state import Clock
 from optax_ext._src.state.counts import next_count
-from pallas_kernels.dispatch import Request
-from pallas_kernels.task import Arrays, Scalars
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.task import Arrays, Scalars
 
 
 class Counters(NamedTuple):

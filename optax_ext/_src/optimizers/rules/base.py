@@ -7,7 +7,7 @@ import jax
 
 from optax_ext._src.formats.base import Slot
 from optax_ext._src.state.search import State
-from pallas_kernels.task import Arrays, Scalars
+from pallas_kernels.tasks.task import Arrays, Scalars
 
 
 class Arithmetic(NamedTuple):

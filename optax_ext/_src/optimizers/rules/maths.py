@@ -11,7 +11,7 @@ from optax_ext._src.engine.body import GRAD
 from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.formats.weight import PARAM, UPDATE
 from optax_ext._src.optimizers.rules.base import Arithmetic, Rule
-from pallas_kernels.task import Arrays, Scalars, Tile
+from pallas_kernels.tasks.task import Arrays, Scalars, Tile
 
 RATE, DECAY, MASK, LR_SCALE = "rate", "decay", "mask", "lr_scale"
 """Scalars beside the rule's own. A stage whose scalar is missing is left out."""

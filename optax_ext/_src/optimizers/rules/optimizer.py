@@ -36,11 +36,11 @@ from optax_ext._src.optimizers.rules.state import (
 from optax_ext._src.optimizers.settings import Arguments, Settings
 from optax_ext._src.state.fit import check_leaf
 from optax_ext._src.state.search import State
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.task import Arrays
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Optimizer(Transformation):
+class RuleOptimizer(Transformation):
     options: Options
     hyper: dict[str, Number]
     descent: Descent | None
@@ -165,4 +165,6 @@ def optimizer(
     settings = Settings.of(arguments, against_int4=rule.against_int4(hyper))
     flags = {k: checks.flag(k, arguments[k]) for k in ("maximize", "per_leaf_count", "lazy")}
     options = Options(rule, settings.storage, **flags)
-    return Optimizer(options=options, hyper=hyper, descent=descent, settings=settings).for_optax()
+    return RuleOptimizer(
+        options=options, hyper=hyper, descent=descent, settings=settings
+    ).for_optax()

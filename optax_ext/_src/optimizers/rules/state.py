@@ -15,7 +15,7 @@ from optax_ext._src.state.fields import by_leaf, fresh_field, refilled
 from optax_ext._src.state.fit import check_meaning, check_type, misfit
 from optax_ext._src.state.fresh import as_array, fresh_leaf, fresh_tags
 from optax_ext._src.state.search import State
-from pallas_kernels.task import Arrays, Scalars
+from pallas_kernels.tasks.task import Arrays, Scalars
 
 
 class Clock(NamedTuple):

@@ -13,7 +13,7 @@ from optax_ext._src.steps.value_and_step.execution import execute
 from optax_ext._src.steps.value_and_step.objective import Objective, shared_out
 from optax_ext._src.steps.value_and_step.plan import UNKNOWN_FORM, EarlyPlan
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
-from pallas_kernels import trust
+from pallas_kernels.running import trust
 from pallas_kernels.tracing.jaxprs import MOVED
 
 

@@ -11,9 +11,9 @@ from optax_ext._src.steps.value_and_step.loop import Loop
 from optax_ext._src.steps.value_and_step.plan import EarlyPlan
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
 from optax_ext._src.steps.value_and_step.uses import Batch, Use, values_of
-from pallas_kernels.task import Arrays, add
+from pallas_kernels.backends.xla.ordering import true_after
+from pallas_kernels.tasks.task import Arrays, add
 from pallas_kernels.tracing.graph import Operation
-from pallas_kernels.xla.ordering import true_after
 
 
 class _Execution:

@@ -18,8 +18,9 @@ from optax_ext._src.steps.value_and_step.plan import LoopPlan
 from optax_ext._src.steps.value_and_step.prefetch import Prefetch
 from optax_ext._src.steps.value_and_step.uses import Batch, Use, values_of
 from optax_ext._src.steps.value_and_step.view import View, from_scan, into_scan
-from pallas_kernels.places import any_on_host, fenced, is_on_host
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.barriers import fenced
+from pallas_kernels.tasks.memory import any_on_host, is_on_host
+from pallas_kernels.tasks.task import Arrays
 from pallas_kernels.tracing.graph import Node, Operation
 
 Fetched = Mapping[tuple[Node, Layering], jax.Array]

@@ -12,7 +12,7 @@ from optax_ext._src.inputs.extra import KNOWN_ARGUMENTS, Extra
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact
 from optax_ext._src.state.search import find
 from optax_ext.states import LossScaleState
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.tasks.memory import in_device_memory
 from pallas_kernels.tracing.graph import Graph, no_call
 from pallas_kernels.tracing.tracers import comes_from
 

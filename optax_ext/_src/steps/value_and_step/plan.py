@@ -13,8 +13,8 @@ from optax_ext._src.steps.value_and_step.lifetimes import Lifetimes, nbytes
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
 from optax_ext._src.steps.value_and_step.uses import Batch, Use, source_of
 from optax_ext._src.steps.value_and_step.view import from_scan, into_scan
-from pallas_kernels.places import is_on_host
-from pallas_kernels.tracing import primitive
+from pallas_kernels.running import primitive
+from pallas_kernels.tasks.memory import is_on_host
 from pallas_kernels.tracing.graph import Node, Operation
 from pallas_kernels.tracing.jaxprs import Scan, scan_of
 

@@ -15,7 +15,7 @@ from optax_ext._src.engine.layering import Layering
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.steps.value_and_step.remat import RematGraph
 from optax_ext._src.steps.value_and_step.uses import values_of
-from pallas_kernels.places import fenced
+from pallas_kernels.tasks.barriers import fenced
 from pallas_kernels.tracing.jaxprs import Equation
 
 T = TypeVar("T")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from pallas_kernels.places import fenced
+from pallas_kernels.tasks.barriers import fenced
 from pallas_kernels.tracing.graph import Graph, Node
 from pallas_kernels.tracing.jaxprs import Equation
 

@@ -11,7 +11,7 @@ from optax_ext._src.inputs.trees import PyTree, Tree
 from optax_ext._src.steps.value_and_step.objective import Objective
 from optax_ext._src.steps.value_and_step.remat import RematGraph
 from optax_ext._src.steps.value_and_step.view import THROUGH_VIEWS, into_scan
-from pallas_kernels.tracing import primitive
+from pallas_kernels.running import primitive
 from pallas_kernels.tracing.graph import Node, Operation
 from pallas_kernels.tracing.jaxprs import Equation
 

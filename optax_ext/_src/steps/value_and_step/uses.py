@@ -9,7 +9,7 @@ from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.engine.work import Updating
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.steps.value_and_step.view import THROUGH_VIEWS
-from pallas_kernels.tracing import primitive
+from pallas_kernels.running import primitive
 from pallas_kernels.tracing.graph import Node, Operation
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optax_ext._src.engine.layering import Layering
-from pallas_kernels.places import is_on_host
+from pallas_kernels.tasks.memory import is_on_host
 from pallas_kernels.tracing.graph import HANDS_ON, Node
 
 _RESHAPES = frozenset({"reshape", "transpose"})

@@ -31,8 +31,8 @@ from optax_ext._src.wrappers.accumulate import sums
 from optax_ext._src.wrappers.accumulate.sums import TOTAL
 from optax_ext._src.wrappers.accumulate.window import Window
 from optax_ext.states import AccumulateState, WeightedAccumulateState
-from pallas_kernels.places import fetched
-from pallas_kernels.task import Arrays
+from pallas_kernels.tasks.memory import fetched
+from pallas_kernels.tasks.task import Arrays
 
 
 def _for_inner(extra: Extra, inner_state: PyTree, window: Window) -> Extra:

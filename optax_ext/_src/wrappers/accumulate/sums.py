@@ -21,8 +21,8 @@ from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.state.search import WindowState
 from optax_ext._src.wrappers.accumulate.window import Window
-from pallas_kernels.dispatch import Request
-from pallas_kernels.task import Arrays, Tile
+from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.task import Arrays, Tile
 
 TOTAL = "total"
 _SEED = np.uint32(0x5A17ED)  # The noise of a sum must not be that of an optimizer.

@@ -10,7 +10,7 @@ from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact
 from optax_ext._src.optimizers.muon.matrices import Matrix, matrix_axes
 from optax_ext._src.optimizers.muon.matrices_of.reader import Reader
 from optax_ext._src.optimizers.muon.matrices_of.values import Origins, Value
-from pallas_kernels.places import in_device_memory
+from pallas_kernels.tasks.memory import in_device_memory
 from pallas_kernels.tracing.jaxprs import MOVED
 
 _BY_HAND = (

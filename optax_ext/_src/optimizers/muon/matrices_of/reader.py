@@ -8,8 +8,8 @@ from optax_ext._src.optimizers.muon.matrices_of import moves
 from optax_ext._src.optimizers.muon.matrices_of.moves import Roles, Shape
 from optax_ext._src.optimizers.muon.matrices_of.values import (
     Origins,
+    Product,
     Track,
-    Use,
     Value,
     computed_from,
     merged,
@@ -29,7 +29,7 @@ class Reader:
     def __init__(self, shapes: Mapping[int, Shape]) -> None:
         """`shapes` are those of the weights, by position."""
         self._shapes = shapes
-        self.uses: dict[int, list[Use]] = {weight: [] for weight in shapes}
+        self.uses: dict[int, list[Product]] = {weight: [] for weight in shapes}
         self.indexed: set[int] = set()
         self.unread: dict[int, str] = {}
         """The weights that could not be followed, with the reason."""
@@ -143,7 +143,7 @@ class Reader:
         return [*carry, *stacks]
 
     def _product(self, operands: list[Value], roles: list[Roles], shape: Shape) -> Value:
-        uses: dict[Use, Track] = {}
+        uses: dict[Product, Track] = {}
         for own, other in ((0, 1), (1, 0)):
             # Data to which a weight was added is no weight itself, if it meets a plain one.
             meets_plain = any(not x.is_reworked for x in operands[other].weights)
@@ -162,7 +162,7 @@ class Reader:
         kept = frozenset(track for use, track in uses.items() if len(use.outputs) > 1)
         return result._replace(uses=frozenset(uses), kept=kept)
 
-    def _use(self, track: Track, shape: Shape, roles: Roles, other: Value) -> Use | None:
+    def _use(self, track: Track, shape: Shape, roles: Roles, other: Value) -> Product | None:
         """Records how the product uses this weight, if that is as a matrix."""
         weight = track.owner
         assert isinstance(weight, int)
@@ -177,7 +177,7 @@ class Reader:
             if len(self.long(weight, inputs | outputs | stacked)) > 1:
                 self.unread[weight] = "a reshape puts one of its axes to two uses"
             return None
-        use = Use(weight, inputs, outputs, is_first=not other.has_weight)
+        use = Product(weight, inputs, outputs, is_first=not other.has_weight)
         self.uses[weight].append(use)
         return use
 
@@ -209,6 +209,6 @@ def _mark_experts(operand: Value, roles: Roles) -> None:
     """An axis that one weight's product keeps, and that the next takes as a batch, is a stack."""
     for track in operand.kept:
         use = track.owner
-        assert isinstance(use, Use)
+        assert isinstance(use, Product)
         experts = track.along(roles.batch) - track.along((*roles.contracted, *roles.free))
         use.outputs = use.outputs - experts or use.outputs

@@ -11,7 +11,7 @@ Sources = Sequence[Sequence[int]]
 
 
 @dataclasses.dataclass(eq=False)
-class Use:
+class Product:
     """One product that a weight enters."""
 
     weight: int
@@ -29,7 +29,7 @@ class Use:
 class Track(NamedTuple):
     """Where the axes of a weight lie in an array: in the weight itself, or in a product of it."""
 
-    owner: int | Use
+    owner: int | Product
     """The weight's position, or the use that the array comes from."""
     axes: tuple[Origins, ...]
     stacked: Origins = frozenset()
@@ -55,7 +55,7 @@ class Value(NamedTuple):
     """The weights whose elements it holds."""
     kept: frozenset[Track] = frozenset()
     """The axes that earlier products have kept, which may yet turn out to be those of experts."""
-    uses: frozenset[Use] = frozenset()
+    uses: frozenset[Product] = frozenset()
     """Those that lead here, through no other weight's product."""
     has_weight: bool = False
     """Whether it depends on any."""

@@ -13,7 +13,7 @@ from optax_ext._src.optimizers.rules.factories import (
     scale_by_adadelta,
     scale_by_adam,
 )
-from optax_ext._src.steps.explain import explain
+from optax_ext._src.steps.explaining.explain import explain
 from optax_ext._src.steps.masters import get_masters, set_masters
 from optax_ext._src.steps.step import step, step_with_metrics
 from optax_ext._src.steps.value_and_step.api import value_and_step

@@ -14,7 +14,7 @@ from optax_ext._src.inputs.boxes import is_variable
 from optax_ext._src.inputs.extra import KNOWN_ARGUMENTS
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
 from optax_ext._src.state.masters import read_masters
-from optax_ext._src.steps.metrics import Metrics
+from optax_ext._src.steps.metrics.meter import Metrics
 from optax_ext._src.steps.step import step, step_with_metrics
 from optax_ext._src.steps.value_and_step.api import trained_once, value_and_step
 from optax_ext._src.steps.value_and_step.objective import Objective, shared_out, value_of

@@ -37,7 +37,6 @@ LOUD = {
 }
 QUIET = {
     "producers": lambda patch: patch.setattr(tracers, "_producer", _moved),
-    "the current trace": lambda patch: patch.delattr(core, "get_opaque_trace_state"),
     "scans": lambda patch: patch.setattr(jaxprs, "_SCAN_PARAMS", set()),
 }
 BREAKS = LOUD | QUIET

@@ -23,7 +23,7 @@ import pytest
 from benchmarks.compiled import TPUS
 from optax_ext._src.engine import scalars
 from optax_ext._src.formats import bits
-from optax_ext._src.optimizers.rules import advance
+from optax_ext._src.optimizers import outline
 from pallas_kernels.running.dispatch import Request
 from tests.helpers import HAS_GPU_KERNEL, backend_options
 from tests.pairs import in_pairs
@@ -83,7 +83,7 @@ def noise_of_the_releases(monkeypatch):
     """They drew their noise with another hash. Only XLA's code can be made afresh with it."""
     monkeypatch.setattr(scalars, "noise_at", bits.scramble)
     monkeypatch.setattr(
-        advance, "step_phase", lambda seed, count: scalars.step_key(seed, 0) + count
+        outline, "step_phase", lambda seed, count: scalars.step_key(seed, 0) + count
     )
     monkeypatch.setenv("OPTAX_EXT_BACKEND", "xla")
     jax.clear_caches()

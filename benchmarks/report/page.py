@@ -192,7 +192,7 @@ def _sweep(report: Report) -> str:
         for name, who, run in _runs(report[SWEEP])
     )
     heads = ("Case", "Config", "Backend", "ms", "To the defaults", "Compiled peak, GB")
-    text = "Each row changes one size in pallas_kernels/gpu/config.py."
+    text = "Each row changes one size in pallas_kernels/backends/gpu/config.py."
     return _section("The sizes of the GPU kernels", text, heads, rows)
 
 

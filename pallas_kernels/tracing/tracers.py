@@ -13,16 +13,6 @@ import numpy as np
 from pallas_kernels.tracing.jaxprs import MOVED, body_of, is_literal
 
 
-def current_trace() -> object:
-    """Equal only within one trace. If JAX has changed, it is equal to nothing."""
-    try:
-        from jax.extend.core import get_opaque_trace_state
-
-        return get_opaque_trace_state()
-    except (*MOVED, TypeError):
-        return object()
-
-
 def is_left_to_host() -> bool:
     """Whether this is traced under `compute_on("device_host")`. If JAX has changed, it is False."""
     try:

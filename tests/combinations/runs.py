@@ -229,6 +229,8 @@ def check(draw):
     start = jax.tree.map(wide, _start(recipe))
     if setting.is_compact and setting.gradients == "absent":
         np.testing.assert_array_equal(found["bias"], start.pop("bias"))
+    elif setting.gradients == "absent" and recipe.may_round_weights:
+        del start["bias"]  # It only decays, by less than its rounding.
     start = _Start(start)
     if recipe.is_slow:
         ends = [found]

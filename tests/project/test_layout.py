@@ -8,7 +8,17 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-FOLDERS = ("inputs", "formats", "state", "engine", "chains", "optimizers", "wrappers", "steps")
+FOLDERS = (
+    "inputs",
+    "formats",
+    "state",
+    "engine",
+    "contract",
+    "chains",
+    "optimizers",
+    "wrappers",
+    "steps",
+)
 LAYERS = [
     "pallas_kernels",
     *(f"pallas_kernels.{name}" for name in ("tracing", "tasks", "backends", "running")),

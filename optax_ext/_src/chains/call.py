@@ -8,14 +8,15 @@ from typing import NamedTuple
 import optax
 
 from optax_ext._src.chains import listener
-from optax_ext._src.chains.listener import Record
+from optax_ext._src.chains.listener import Listener, Record
+from optax_ext._src.engine.plan import Leaves, plan_leaves
 from optax_ext._src.inputs.extra import Extra
-from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
+from optax_ext._src.inputs.trees import Leaf, Mismatch, PyTree, Tree
 from pallas_kernels.tasks.placing import split_like
 from pallas_kernels.tracing.update_tracer import leads_from
 
 
-class Recorded(NamedTuple):
+class HeardUpdate(NamedTuple):
     updates: list[Leaf]
     state: PyTree
     records: list[Record]
@@ -51,12 +52,18 @@ class Call:
     def tree(self) -> Tree:
         return Tree.of(self.grads if self.params is None else self.params)
 
-    def update(self, *, retraces: bool = True) -> Recorded:
+    def gradients(self) -> Leaves:
+        try:
+            return plan_leaves(self.grads, self.params, template=self.grads)
+        except Mismatch:  # tx has taken them, so they are meant to differ from the parameters.
+            return plan_leaves(self.grads, None, template=self.grads)
+
+    def update(self, *, retraces: bool = True) -> HeardUpdate:
         """Unless it `retraces`, a jitted `update` that has run before leaves no record."""
         params = None if self.params is None else self.tree.build(self.tree.leaves)
         extra = accepted(self.tx, self.extra)
-        with listener.listening(listener.current().fresh(), retraces=retraces) as inner:
+        with listener.listening(Listener(listener.current().meter), retraces=retraces) as inner:
             updates, state = self.tx.update(self.grads, self.state, params, **extra)
         remedy = "Pass one gradient or None for each leaf."
         leaves = self.tree.leaves_of(updates, "The gradient tree", remedy)
-        return Recorded(leaves, state, inner.records)
+        return HeardUpdate(leaves, state, inner.records)

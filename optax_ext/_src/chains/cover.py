@@ -91,7 +91,7 @@ class Skip:
     def of(cls, extra: Extra, records: Sequence[Record]) -> "Skip | None":
         if not (flags := guards_in(extra).skips):
             return None
-        return cls(any_of(flags), all(record.guards.skips for record in records))
+        return cls(any_of(flags), all(record.has_skip_flag for record in records))
 
     def update(self, update: Leaf) -> Leaf:
         if not is_array(update):

@@ -7,18 +7,17 @@ import contextlib
 import contextvars
 import dataclasses
 import itertools
-from collections.abc import Collection, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
-import numpy as np
 
-from optax_ext._src.chains.owner import Owner
+from optax_ext._src.contract.pending import Finished
+from optax_ext._src.contract.transformation import Transformation
 from optax_ext._src.engine.shardings import Shardings
-from optax_ext._src.inputs.checks import Number
-from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.inputs.trees import Leaf, PyTree
 from pallas_kernels.running.dispatch import Request
+from pallas_kernels.tasks.task import Arrays
 
 
 class Move(NamedTuple):
@@ -29,41 +28,32 @@ class Move(NamedTuple):
     grad: Leaf
     update: Leaf
     """The very object that it handed out."""
-    weight: jax.Array | None
-    """The new one, if it is on offer."""
-    step: jax.Array | None
-    """The exact update of a 16-bit weight, if it is on offer."""
-    half_dtype: np.dtype | None
-    """That of a 16-bit weight whose small steps are to be kept."""
-    grad_norm: jax.Array | None
-    """That of the window's mean, where metrics for each leaf are wanted."""
-    update_norm: jax.Array | None
+    results: Arrays
+    """All that is on offer, such as the new weight."""
 
 
 class Record(NamedTuple):
     """One call of the `update` of one of our transformations."""
 
-    owner: Owner
+    owner: Transformation
     state: PyTree
     """The one that it was given."""
-    guards: Guards
+    has_skip_flag: bool
     request: Request
+    shardings: Shardings
     moves: Sequence[Move]
-    trace: object
-    """The trace in which its values are valid."""
-    norm: jax.Array | None = None
-    """The unscaled norm of its gradients, if it took that."""
-    is_window: bool = False
-    """Whether the norm is that of the mean of several gradients."""
-    rates: tuple[Number, ...] = ()
-    lazy: Collection[str] = ()
-    """The paths of the leaves in which only the rows that have a gradient move."""
-    seed: np.uint32 | jax.Array | None = None
-    shardings: Shardings | None = None
-    """Those that it was told."""
+    norm: jax.Array | None
+    """The unscaled norm of its gradients, if its guards took that."""
+    finished: Finished
+
+    def is_at_hand(self, state: PyTree) -> bool:
+        """Whether its values are valid beside this new state, and not only in a `cond` or `jit`."""
+        written = set(map(id, jax.tree.leaves(self.finished.state)))
+        written -= set(map(id, jax.tree.leaves(self.state)))
+        return any(id(x) in written for x in jax.tree.leaves(state))
 
 
-OwnerT = TypeVar("OwnerT", bound=Owner)
+OwnerT = TypeVar("OwnerT", bound=Transformation)
 
 
 class Part(NamedTuple, Generic[OwnerT]):
@@ -74,18 +64,44 @@ class Part(NamedTuple, Generic[OwnerT]):
     state: PyTree
 
 
+class Measures(NamedTuple):
+    """What the transformations in a chain have measured in any case. Keys are the leaves' paths."""
+
+    rates: tuple[jax.Array, ...]
+    norms: dict[tuple[tuple[str, ...], ...], jax.Array]
+    """By the leaves whose gradients it covers as they were given, and as altered on the way."""
+    grad_norms: dict[str, jax.Array]
+    update_norms: dict[str, jax.Array]
+
+
+NOTHING = Measures((), {}, {}, {})
+
+
+class Meter:
+    """What `step_with_metrics` sends into a chain, since values within a `cond` have to be measured
+    there. This one measures nothing."""
+
+    is_on = False
+    per_leaf = False
+
+    def rates(self, old: PyTree, new: PyTree, records: Sequence[Record]) -> tuple[jax.Array, ...]:
+        """Those of the update between these two states."""
+        return ()
+
+    def known(self, call: Any, heard: Any, weights: Mapping[int, Leaf]) -> Measures:
+        """From a `Call` and its `HeardUpdate`, in the trace that made them."""
+        return NOTHING
+
+    def behind_a_gate(self, step: Any, call: Any, ending: Finished, known: Measures) -> Finished:
+        """The end of a `TracedStep`'s call, with the norms of its gradients and its updates."""
+        return ending
+
+
 @dataclasses.dataclass
 class Listener:
-    measures: bool = False
-    """Whether metrics are wanted."""
-    per_leaf: bool = False
-    """Whether they are wanted for each leaf too."""
+    meter: Meter = dataclasses.field(default_factory=Meter)
     records: list[Record] = dataclasses.field(default_factory=list)
     parts: list[Part] = dataclasses.field(default_factory=list)
-
-    def fresh(self) -> "Listener":
-        """One that wants the same, and has heard nothing yet."""
-        return Listener(measures=self.measures, per_leaf=self.per_leaf)
 
 
 _current = contextvars.ContextVar[Listener]("listener")

@@ -10,7 +10,6 @@ from optax_ext._src.engine.plan import Leaves, Usage
 from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact, is_numeric, is_trainable
 from optax_ext._src.state.fresh import as_array
-from pallas_kernels.tasks.memory import fetched
 from pallas_kernels.tasks.task import Arrays
 
 
@@ -22,7 +21,6 @@ def wide(x: Leaf) -> Leaf:
 
 def visible(param: Leaf) -> Leaf:
     """Keys and other objects are hidden, and a float8 weight looks like a float32 one."""
-    param = fetched(param)
     if is_inexact(param) and not is_trainable(param):
         return as_array(param).astype(jnp.float32)
     return param if is_numeric(param) else None

@@ -14,15 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._src.chains import cover
-from optax_ext._src.chains.call import Call, Recorded, applied
-from optax_ext._src.chains.listener import Move, Record
-from optax_ext._src.chains.measures import Measures, measures_of
+from optax_ext._src.chains import cover, listener
+from optax_ext._src.chains.call import Call, HeardUpdate, applied
+from optax_ext._src.chains.listener import Measures, Move, Record
 from optax_ext._src.chains.stepping import PlainLeaves, stepping
-from optax_ext._src.chains.transformation import owner_of
 from optax_ext._src.engine.changed_sum import counters_in, stochastic_sum
 from optax_ext._src.engine.scalars import StepScalars
-from optax_ext._src.formats.weight import MASTER, PARAM, WeightFormat
+from optax_ext._src.formats.weight import MASTER, PARAM, STEP, WeightFormat
 from optax_ext._src.inputs.trees import Leaf, PyTree, is_array, is_half_array
 from optax_ext._src.state.masters import read_masters, stored_masters, with_stored_masters
 from optax_ext._src.state.search import OwnState, find
@@ -31,7 +29,7 @@ from pallas_kernels.tasks.placing import split_like
 from pallas_kernels.tracing.update_tracer import aimed, leads_from
 
 
-class Outcome(NamedTuple):
+class StepResults(NamedTuple):
     updates: dict[int, Leaf]
     steps: dict[int, Leaf]
     """The exact updates of 16-bit weights, in float32."""
@@ -51,19 +49,14 @@ class Approach:
     """The positions of the leaves whose plain updates this step adds, and not one around it."""
     widens: bool = False
     """Whether the chain works in float32, whatever is stored in 16 bits."""
+    covers: bool = False
+    """Whether the chain may hold a transformation that knows no `grad_scale` and no skip."""
     retraces: bool = False
 
 
-def needs_cover(call: Call) -> bool:
-    """Whether `tx` may hold a transformation that knows no `grad_scale` and no skip."""
-    owner = owner_of(call.tx)
-    return owner is None or not (owner.follows_guards or isinstance(call.state, LossScaleState))
-
-
-def unscales_in_front(call: Call) -> bool:
-    """A loss scale has to get the argument, to refuse it."""
-    is_scaled = call.extra.get("grad_scale") is not None
-    return is_scaled and needs_cover(call) and not find(LossScaleState, call.state)
+def has_own_scale(call: Call) -> bool:
+    """Whether it has a `grad_scale`. A loss scale in the chain has to get that, to refuse it."""
+    return call.extra.get("grad_scale") is not None and not find(LossScaleState, call.state)
 
 
 def _is_own(node: PyTree) -> bool:
@@ -88,9 +81,9 @@ class WholeStep:
         self._params = {} if call.params is None else dict(enumerate(call.tree.leaves))
         self._exact = self._exact_weights()
         self._seen = self._widened() if approach.widens else call
-        self.recorded = self._update()
+        self.heard = self._update()
         self._moves = collections.defaultdict[str, list[Move]](list)
-        for record in self.recorded.records:
+        for record in self.heard.records:
             for move in record.moves:
                 self._moves[move.path].append(move)
 
@@ -116,10 +109,10 @@ class WholeStep:
             params=None if call.params is None else call.tree.filled(self._exact),
         )
 
-    def _update(self) -> Recorded:
+    def _update(self) -> HeardUpdate:
         call = self._seen
         with stepping(self._approach.plain), contextlib.ExitStack() as contexts:
-            if unscales_in_front(call):
+            if self._approach.covers and has_own_scale(call):
                 extra = dict(call.extra)
                 grads = contexts.enter_context(cover.unscaled(call.grads, extra.pop("grad_scale")))
                 call = dataclasses.replace(call, grads=grads, extra=extra)
@@ -132,20 +125,20 @@ class WholeStep:
         if not moves or (len(moves) > 1 and is_half_array(param)):
             return None
         last = moves[-1]
-        is_untouched = last.update is self.recorded.updates[position] and last.param is param
-        return last if is_untouched and last.weight is not None else None
+        is_untouched = last.update is self.heard.updates[position] and last.param is param
+        return last if is_untouched and PARAM in last.results else None
 
     def better_approach(self) -> Approach | None:
         """The one that this step needs, if it would lose small steps as it was taken."""
         approach, tree = self._approach, self._call.tree
-        is_unheard = len(self.recorded.records) < len(find(OwnState, self._call.state))
+        is_unheard = len(self.heard.records) < len(find(OwnState, self._call.state))
         if is_unheard and not approach.retraces:
             return dataclasses.replace(approach, retraces=True)
         positions = {tree.paths[i]: i for i in self._params}
         masters = stored_masters(self._call.state)
         plain = {}
         for path, moves in self._moves.items():
-            dtype = next((x.half_dtype for x in moves if x.half_dtype is not None), None)
+            dtype = next((x.param.dtype for x in moves if STEP in x.results), None)
             position = positions.get(path)
             if dtype is None or path in approach.plain:
                 continue
@@ -171,27 +164,28 @@ class WholeStep:
             step,
             weight=self._exact[position],
             format=WeightFormat.of(param.dtype, getattr(master, "dtype", None)),
-            seed=_seed(self.recorded.records),
+            seed=_seed(self.heard.records),
             position=position,
             counters=counters_in(tuple(find(OwnState, self._call.state))),
         )
         homes = {PARAM: param, MASTER: master}
         return {name: split_like(x, homes[name]) for name, x in results.items()}
 
-    def outcome(self) -> Outcome:
-        call, state = self._call, self.recorded.state
-        skip = cover.Skip.of(call.extra, self.recorded.records) if needs_cover(call) else None
+    def results(self) -> StepResults:
+        call, state = self._call, self.heard.state
+        skip = cover.Skip.of(call.extra, self.heard.records) if self._approach.covers else None
         state = _with_dtypes_of(state, call.state) if self._approach.widens else state
         state = skip.state(call.state, state) if skip else state
-        updates = {i: x for i, x in enumerate(self.recorded.updates) if is_array(x)}
+        updates = {i: x for i, x in enumerate(self.heard.updates) if is_array(x)}
         weights, steps = dict(self._params), {}
         masters, moved_masters = stored_masters(call.state), {}
         for position in sorted(self._params.keys() & updates.keys()):
             param, update = self._params[position], updates[position]
             if move := self._untouched_move(position):
-                is_held = skip is None or skip.has_reached_ours
-                weights[position] = move.weight if is_held else skip.array(param, move.weight)  # type: ignore[union-attr]
-                steps[position] = update if move.step is None else move.step
+                weights[position] = move.results[PARAM]
+                if skip and not skip.has_reached_ours:
+                    weights[position] = skip.array(param, weights[position])
+                steps[position] = move.results.get(STEP, update)
                 continue
             if skip and not leads_from(param, update):
                 update = skip.update(update)
@@ -206,15 +200,16 @@ class WholeStep:
             updates[position] = aimed(param, results[PARAM])
             if MASTER in results:
                 moved_masters[name] = results[MASTER]
-        return Outcome(
+        return StepResults(
             updates=updates,
             steps={i: x.astype("float32") for i, x in steps.items() if is_half_array(weights[i])},
             weights=weights,
             state=with_stored_masters(state, moved_masters) if moved_masters else state,
-            measures=measures_of(self._seen, self.recorded, weights),
+            measures=listener.current().meter.known(self._seen, self.heard, weights),
         )
 
 
 def _seed(records: Sequence[Record]) -> np.uint32:
     """A traced one may belong to a `cond` that has ended."""
-    return next((x.seed for x in reversed(records) if isinstance(x.seed, np.uint32)), np.uint32(0))
+    seeds = (record.finished.seed for record in reversed(records))
+    return next((x for x in seeds if isinstance(x, np.uint32)), np.uint32(0))

@@ -10,6 +10,7 @@ from optax_ext._src.engine.scalars import step_key
 from optax_ext._src.formats.bits import noise_at
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs.trees import PyTree
+from optax_ext.states import LossScaleState
 from pallas_kernels.tasks.memory import in_device_memory
 from pallas_kernels.tasks.placing import split_like
 from pallas_kernels.tasks.task import Arrays, row_major_strides, strided_index
@@ -21,6 +22,8 @@ def counters_in(state: PyTree) -> list[jax.Array]:
         state.values() if isinstance(state, dict) else state if isinstance(state, tuple) else ()
     )
     own = [x for x in fields if getattr(x, "dtype", None) == jnp.int32 and not x.ndim]
+    if isinstance(state, LossScaleState):  # Its own may come round to the same values.
+        return own + counters_in(state.inner_state)
     return own or [counter for field in fields for counter in counters_in(field)]
 
 

@@ -1,5 +1,6 @@
 """Unscaling, clipping and skipping, from one read of the gradients."""
 
+import functools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
@@ -7,12 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._src.engine import work
 from optax_ext._src.engine.body import GRAD
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Plan
 from optax_ext._src.engine.scalars import StepScalars, scalar_dtype
+from optax_ext._src.engine.sources import total_of
 from optax_ext._src.formats.storage import Formats
+from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.extra import Guards
@@ -61,7 +63,7 @@ def sum_of_squares(plans: Sequence[Plan], request: Request) -> Squares:
     ]
     if not readings:
         return Squares(*jnp.zeros(2, "float32"))
-    return Squares(**work.total(readings, request))
+    return Squares(**total_of(readings, request))
 
 
 def _largest_safe_norm(formats: Collection[Formats]) -> float:
@@ -80,6 +82,13 @@ class Verdict(NamedTuple):
     """The unscaled one, if it was needed."""
     overflowed: jax.Array | None = None
     """Under `drops_overflow`, whether any gradient is not finite."""
+    passes: jax.Array | None = None
+    """Whether the step would take place but for an overflow."""
+
+    @property
+    def is_skipped(self) -> jax.Array:
+        """By a flag or a limit."""
+        return jnp.asarray(self.passes is not None and ~self.passes)
 
     def counted(self, skipped: jax.Array) -> jax.Array:
         """The count of skips after this step. A loss scale counts its overflows itself."""
@@ -90,19 +99,42 @@ class Verdict(NamedTuple):
 
 
 def guard(
-    guards: Guards, plans: Sequence[Plan], formats: Collection[Formats], request: Request
+    guards: Guards,
+    plans: Sequence[Plan],
+    formats: Collection[Formats],
+    request: Request,
+    *,
+    outer: Verdict | None = None,
 ) -> Verdict:
-    dtype = scalar_dtype(each.weight.dtype for each in formats)
+    """`outer` is the verdict of a wrapper's guards, which the gradients have passed first."""
+    formats = {*formats, *(Formats(WeightFormat(x), ()) for x in {x.dtype for x in plans})}
+    return _decide(
+        guards,
+        squares=sum_of_squares(plans, request) if guards.needs_norm else None,
+        outer=outer or Verdict(StepScalars({})),
+        dtype=scalar_dtype(each.weight.dtype for each in formats),
+        safe_norm=_largest_safe_norm(formats),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("dtype", "safe_norm"))
+def _decide(
+    guards: Guards, *, squares: Squares | None, outer: Verdict, dtype: np.dtype, safe_norm: float
+) -> Verdict:
+    step, overflowed = outer.step._replace(enabled=outer.passes), outer.overflowed
     scale = jnp.asarray(1 if guards.grad_scale is None else guards.grad_scale, dtype)
-    factor = None if guards.grad_scale is None else 1 / scale
-    step = StepScalars({}, grad_shrink=guards.grad_shrink, grad_factor=factor)
+    if step.grad_factor is not None:
+        scale /= step.grad_factor.astype(dtype)
+    if guards.grad_scale is not None:
+        step = step._replace(grad_factor=1 / scale)
     for flag in guards.skips:
         step = step.only_if(~jnp.asarray(flag, bool))
-    if not guards.needs_norm:
-        return Verdict(step)
-    squares = sum_of_squares(plans, request)
+    if squares is None:
+        allowed = step if overflowed is None else step.only_if(~overflowed)
+        return Verdict(allowed, overflowed=overflowed, passes=step.enabled)
+
     norm, shrink = (x.astype(dtype) for x in squares.norm())
-    further = shrink if guards.grad_shrink is None else shrink / guards.grad_shrink
+    further = shrink if step.grad_shrink is None else shrink / step.grad_shrink.astype(dtype)
     factor = 1 / (further * scale)
     unscaled = norm / scale / further
     if guards.skip_above is not None:
@@ -114,8 +146,10 @@ def guard(
         factor = jnp.where(within, factor, limit / jnp.where(within, 1, norm))
         step = step._replace(grad_shrink=shrink, grad_factor=factor)
     if guards.skip_nonfinite:
-        is_safe = norm * jnp.abs(factor) < _largest_safe_norm(formats)
+        is_safe = norm * jnp.abs(factor) < safe_norm
         step = step.only_if(jnp.isfinite(scale) & jnp.isfinite(1 / scale) & is_safe)
-    if not guards.drops_overflow:
-        return Verdict(step, unscaled)
-    return Verdict(step.only_if(squares.are_finite()), unscaled, ~squares.are_finite())
+    if guards.drops_overflow:
+        overflowed = ~squares.are_finite()
+        overflowed = overflowed if guards.is_empty is None else overflowed & ~guards.is_empty
+    allowed = step if overflowed is None else step.only_if(~overflowed)
+    return Verdict(allowed, unscaled, overflowed, passes=step.enabled)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec, Sharding
 
-from optax_ext._src.engine.shardings import told
+from optax_ext._src.engine.shardings import Shardings, told
 from optax_ext._src.inputs import row_grad
 from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.row_grad import RowGrad, merged
@@ -21,9 +21,9 @@ from optax_ext._src.inputs.trees import (
     Tree,
     is_array,
     is_inexact,
+    is_numeric,
     is_trainable,
 )
-from pallas_kernels.tasks.origin import origin_of
 from pallas_kernels.tasks.placing import split_like
 from pallas_kernels.tasks.sharding import Placement
 from pallas_kernels.tasks.task import STATIC, Source
@@ -59,9 +59,20 @@ class Leaves:
     """Arrays that are split as the work on each leaf should be."""
     plans: dict[int, Plan]
     """By position. Any other leaf is left alone."""
+    shardings: Shardings
+    """Those that `with_shardings` has told."""
 
     def param(self, position: int) -> Leaf:
         return self.tree.leaves[position] if self.has_params else None
+
+    def no_update(self, position: int) -> Leaf:
+        """What `optax.apply_updates` adds to a leaf without changing a bit."""
+        like, plan = self.tree.leaves[position], self.plans.get(position)
+        if not is_numeric(like):
+            return None
+        if plan is None or not is_inexact(like):
+            return jnp.zeros_like(like, plan and plan.update_dtype)
+        return jnp.full_like(like, -0.0, plan.update_dtype if plan.dtype.itemsize > 1 else None)
 
     def with_wide_updates(self) -> "Leaves":
         """For gradients that are unscaled in float32 before a wrapped transformation sees them."""
@@ -163,7 +174,7 @@ def plan_leaves(
             update_dtype=_update_dtype(grad, dtype),
             placement=_placement(homes[position], shardings.get(path), path),
         )
-    return Leaves(tree, has_params, given, homes, plans)
+    return Leaves(tree, has_params, given, homes, plans, shardings)
 
 
 class Usage(NamedTuple):
@@ -175,8 +186,8 @@ class Usage(NamedTuple):
     """Among those, the leaves that it never moves."""
 
 
-def trained_plans(leaves: Leaves, usage: Usage, *, normed: bool) -> list[Plan]:
-    """The plans of the leaves that can move, with each gradient taken at its origin."""
+def trained_plans(leaves: Leaves, usage: Usage) -> list[Plan]:
+    """The plans of the leaves that can move."""
     plans = []
     for position, plan in leaves.plans.items():
         name = leaves.tree.names[position]
@@ -187,8 +198,7 @@ def trained_plans(leaves: Leaves, usage: Usage, *, normed: bool) -> list[Plan]:
                 "Use bfloat16, or pass None as its gradient to leave it alone."
             )
         if plan.dtype.itemsize > 1 and name not in usage.frozen:
-            array, factor, source = origin_of(grad, is_read_twice=normed)
-            plans.append(dataclasses.replace(plan, grad=array, grad_factor=factor, source=source))
+            plans.append(plan if grad is plan.grad else dataclasses.replace(plan, grad=None))
     return plans
 
 

@@ -21,22 +21,13 @@ WINDOW_ARGUMENTS = ("batch_weight", "close_window")
 KNOWN_ARGUMENTS = (*STEP_ARGUMENTS, *WINDOW_ARGUMENTS, "shardings")
 
 
-DROPS_OVERFLOW = "optax_ext_drops_overflow"
-"""The extra argument with which `dynamic_loss_scale` sets `Guards.drops_overflow`."""
-
-
-GRAD_SHRINK = "optax_ext_grad_shrink"
-"""The extra argument with which an outer guard sets `Guards.grad_shrink`."""
-
-
 Extra = Mapping[str, object]
 """The extra arguments of one call of `update`."""
 
 
 def handed_on(extra: Extra) -> Extra:
-    """What a wrapper passes on, once it has acted on the step's own arguments."""
-    acted_on = *STEP_ARGUMENTS, DROPS_OVERFLOW, GRAD_SHRINK
-    return {name: x for name, x in extra.items() if name not in acted_on}
+    """Those that the guards do not act on."""
+    return {name: x for name, x in extra.items() if name not in STEP_ARGUMENTS}
 
 
 def check_weight(state: PyTree, extra: Extra) -> None:
@@ -56,12 +47,12 @@ class Guards:
     clip_norm: Number | None = None
     skip_above: Number | None = None
     grad_scale: Number | None = None
-    grad_shrink: jax.Array | None = None
-    """A factor that comes first, where a clip needs a larger scale than a float can hold."""
     skips: tuple[Number, ...] = ()
     """The step is skipped if any of these is true."""
     drops_overflow: bool = dataclasses.field(default=False, metadata={"static": True})
     """Whether a call with a gradient that is not finite leaves all of the state as it was."""
+    is_empty: jax.Array | None = None
+    """Whether the call has no weight, so that its gradient cannot count as an overflow."""
 
     @property
     def needs_norm(self) -> bool:
@@ -75,10 +66,10 @@ class Guards:
                 warnings.warn(f"optax_ext ignores {name}=. Did you mean {meant}=?", stacklevel=3)
         given = {k: checks.single(extra[k]) for k in STEP_ARGUMENTS if extra.get(k) is not None}
         scale = given.pop("grad_scale", None)
+        if scale is not None and self.grad_scale is not None:
+            raise ValueError("dynamic_loss_scale unscales by its own scale. Drop grad_scale=.")
         return dataclasses.replace(
             self,
-            grad_scale=None if scale is None else checks.positive("grad_scale", scale),
-            grad_shrink=extra.get(GRAD_SHRINK),  # type: ignore[arg-type]
-            skips=tuple(checks.scalar(name, flag) for name, flag in given.items()),
-            drops_overflow=DROPS_OVERFLOW in extra,
+            grad_scale=self.grad_scale if scale is None else checks.positive("grad_scale", scale),
+            skips=(*self.skips, *(checks.scalar(name, flag) for name, flag in given.items())),
         )

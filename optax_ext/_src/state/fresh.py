@@ -14,6 +14,7 @@ from optax_ext._src.state.fit import tag_names
 from pallas_kernels.backends.xla.whole import block_max
 from pallas_kernels.tasks.memory import (
     any_on_host,
+    before_fetch,
     in_device_memory,
     in_memory_of,
     is_concrete,
@@ -35,6 +36,7 @@ def zeros_from(like: jax.Array, dtype: np.dtype) -> jax.Array:
 
 def made_near(param: Leaf, make: Callable[[jax.Array], PyTree], source: jax.Array) -> PyTree:
     """`make(source)`, which for a stack in host memory goes there a layer at a time."""
+    param, source = before_fetch(param), before_fetch(source)
     if not is_on_host(param) or source.shape != param.shape or is_concrete(source):
         return make(in_device_memory(source))
 

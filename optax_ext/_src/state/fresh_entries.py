@@ -13,14 +13,14 @@ from pallas_kernels.tracing.graph import HANDS_ON, Graph
 
 
 class FreshEntries:
-    """What a trace of `tx.init` shows about the arrays of its state, by their names."""
+    """What a trace of an `init` shows about the arrays of its state, by their names."""
 
-    def __init__(self, tx: optax.GradientTransformation, params: PyTree) -> None:
+    def __init__(self, make: optax.TransformInitFn, params: PyTree) -> None:
         tree = Tree.of(params)
         weights = {i: x for i, x in enumerate(tree.leaves) if is_inexact(x)}
 
         def init(weights: dict[int, Leaf]) -> PyTree:
-            return tx.init(tree.filled(weights))
+            return make(tree.filled(weights))
 
         graph = Graph(init, weights)
         positions = {node: position for position, node in graph.inputs[0].items()}

@@ -79,7 +79,7 @@ def _with_moved_copies(
     tx: optax.GradientTransformation, state: PyTree, params: Tree, old: PyTree, new: PyTree
 ) -> PyTree:
     """Moves each copy of the weights, such as a schedule-free optimizer's, along with them."""
-    copies = FreshEntries(tx, _arrays(params)).copies
+    copies = FreshEntries(tx.init, _arrays(params)).copies
     olds, news = Tree.of(in_device_memory(old)).leaves, Tree.of(in_device_memory(new)).leaves
 
     def moved(name: Name, x: Leaf) -> Leaf:

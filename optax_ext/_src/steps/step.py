@@ -8,15 +8,15 @@ import optax
 
 from optax_ext._src.chains.call import Call
 from optax_ext._src.chains.eager import compiled_with_extra, is_traced
-from optax_ext._src.chains.listener import Listener, listening
-from optax_ext._src.chains.measures import GradientNorms
+from optax_ext._src.chains.foreign import Foreign, ours
+from optax_ext._src.chains.listener import Listener, Meter, listening
 from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.engine.shardings import telling, telling_by_path
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.extra import Extra, check_weight
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
 from optax_ext._src.state.masters import check_one_keeper
-from optax_ext._src.steps.metrics import Metrics, metrics_of
+from optax_ext._src.steps.metrics.meter import Metrics, StepMeter
 from pallas_kernels.tasks.memory import back_in_memory_of, in_device_memory, is_concrete
 from pallas_kernels.tasks.placing import placed_like
 
@@ -48,8 +48,7 @@ def _visible_shardings(params: Tree, state: PyTree) -> PyTree:
 @dataclasses.dataclass(frozen=True)
 class _Stepper:
     tx: optax.GradientTransformation
-    measures: bool
-    per_leaf: bool = False
+    meter: StepMeter | None = None
 
     def traced(
         self, grads: PyTree, state: PyTree, params: PyTree, shardings: PyTree, extra: Extra
@@ -59,14 +58,13 @@ class _Stepper:
         grads, state, params = in_device_memory((grads, state, params))
         call = Call(tx=self.tx, grads=grads, state=state, params=params, extra=extra)
         metrics = {}
-        with telling(shardings, params), listening(Listener(self.measures, self.per_leaf)):
-            trace = TracedStep(call, is_final=True)
-            weights, state, known = trace.finish()
-            if self.measures:
+        with telling(shardings, params), listening(Listener(self.meter or Meter())):
+            trace = TracedStep(call, is_final=True, covers=isinstance(ours(self.tx), Foreign))
+            results = trace.finish()
+            if self.meter:
                 with telling_by_path(trace.shardings):
-                    norms = GradientNorms(call, trace.usage, trace.request)
-                    metrics = metrics_of(call, norms, weights, state, known)
-        weights, state = back_in_memory_of((weights, state), homes)
+                    metrics = self.meter.metrics(trace, call, results)
+        weights, state = back_in_memory_of((results.weights, results.state), homes)
         return weights, state, metrics
 
     def eager(
@@ -121,7 +119,7 @@ def step(
     Returns:
         The new parameters and the new state.
     """
-    return _Stepper(tx, measures=False)(grads, state, params, shardings, extra)[:2]
+    return _Stepper(tx)(grads, state, params, shardings, extra)[:2]
 
 
 def step_with_metrics(
@@ -150,5 +148,5 @@ def step_with_metrics(
         left out if it cannot be known. Under `accumulate`, `applied` says whether the window has
         just closed.
     """
-    run = _Stepper(tx, measures=True, per_leaf=checks.flag("per_leaf", per_leaf))
+    run = _Stepper(tx, StepMeter(per_leaf=checks.flag("per_leaf", per_leaf)))
     return run(grads, state, params, shardings, extra)

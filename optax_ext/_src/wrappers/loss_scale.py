@@ -7,19 +7,27 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from optax_ext._src.chains.guarded import Guarded, is_empty
-from optax_ext._src.chains.transformation import Driven, Wrapper, owner_of
+from optax_ext._src.chains.driver import for_optax
+from optax_ext._src.chains.foreign import ours
+from optax_ext._src.contract.pending import Finished, Pending
+from optax_ext._src.contract.transformation import Wrapper
+from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.checks import Number
-from optax_ext._src.inputs.extra import DROPS_OVERFLOW, Extra
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.state.counts import next_count, zero
 from optax_ext._src.state.fit import check_type
+from optax_ext._src.state.search import find
 from optax_ext._src.state.windows import with_windows_given_up
-from optax_ext.states import LossScaleState
-from pallas_kernels.tasks.memory import in_device_memory
+from optax_ext.states import LossScaleState, WeightedAccumulateState
 
 _LARGEST = 2.0**126  # Both it and its reciprocal are normal numbers.
+
+
+def _is_empty(state: PyTree, extra: Extra) -> jax.Array:
+    weight = extra.get("batch_weight") if find(WeightedAccumulateState, state) else None
+    return jnp.asarray(weight is not None and checks.batch_weight(weight) == 0)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -27,33 +35,36 @@ class _LossScaler(Wrapper):
     initial_scale: Number
     growth_interval: Number
 
-    needs_jit = True
-
-    @property
-    def follows_guards(self) -> bool:
-        return False
-
     def fresh_state(self, params: PyTree) -> LossScaleState:
         return LossScaleState(
-            inner_state=self.tx.init(in_device_memory(params)),
+            inner_state=self.tx.init(params),
             loss_scale=jnp.array(self.initial_scale, jnp.float32),
             finite_calls=zero(),
             overflows=zero(),
         )
 
-    def drive(self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra) -> Driven:
+    def rates_at(self, state: LossScaleState) -> tuple[Number, ...]:
+        return ours(self.tx).rates_at(state.inner_state)
+
+    def prepare(
+        self, grads: PyTree, state: LossScaleState, params: PyTree, extra: Extra
+    ) -> Pending:
         check_type(state, LossScaleState)
-        if extra.get("grad_scale") is not None:
-            raise ValueError("dynamic_loss_scale unscales by its own scale. Drop grad_scale=.")
-        # One of ours unscales and skips within its kernel, and reads the gradients once for both.
-        owner = owner_of(self.tx)
-        owner = owner if owner and owner.drops_overflows else Guarded(tx=self.tx)
-        own = {"grad_scale": state.loss_scale, DROPS_OVERFLOW: True}
-        inner = owner.drive(grads, state.inner_state, params, {**extra, **own})
-        assert inner.overflowed is not None
-        new = self._adjusted(state, inner.overflowed, is_empty(state, extra))
-        inner_state = with_windows_given_up(inner.state, extra, is_dropped=inner.overflowed)
-        return Driven(inner.updates, new._replace(inner_state=inner_state))
+        inner = ours(self.tx).prepare(grads, state.inner_state, params, extra)
+        inner = inner.behind_its_guards() if inner.guards.drops_overflow else inner
+        is_empty = _is_empty(state, extra)
+
+        def finish(verdict: Verdict) -> Finished:
+            finished, overflowed = inner.finish(verdict), verdict.overflowed
+            assert overflowed is not None
+            inner_state = with_windows_given_up(finished.state, extra, is_dropped=overflowed)
+            new = self._adjusted(state, overflowed, is_empty)._replace(inner_state=inner_state)
+            return dataclasses.replace(finished, state=new)
+
+        guards = dataclasses.replace(
+            inner.guards, grad_scale=state.loss_scale, drops_overflow=True, is_empty=is_empty
+        )
+        return dataclasses.replace(inner, guards=guards, finish=finish)
 
     def _adjusted(
         self, state: LossScaleState, overflowed: jax.Array, is_empty: jax.Array
@@ -99,4 +110,4 @@ def dynamic_loss_scale(
         initial_scale=checks.within("initial_scale", initial_scale, 1 / _LARGEST, _LARGEST),
         growth_interval=checks.count("growth_interval", growth_interval),
     )
-    return scaler.for_optax()
+    return for_optax(scaler)

@@ -5,39 +5,44 @@ import dataclasses
 import optax
 
 from optax_ext._src.chains.call import accepted
-from optax_ext._src.chains.transformation import Driven, Transparent, owner_of
-from optax_ext._src.engine.shardings import telling
+from optax_ext._src.chains.foreign import Foreign, ours
+from optax_ext._src.contract.pending import Finished, Pending
+from optax_ext._src.contract.transformation import OwnTransformation, Wrapper
+from optax_ext._src.engine.guards import Verdict
+from optax_ext._src.engine.shardings import telling, telling_by_path
 from optax_ext._src.inputs import checks
+from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import keeps_tree_functions
 from optax_ext._src.inputs.trees import PyTree
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class _Told(Transparent):
+class _Told(Wrapper):
     shardings: PyTree
 
     def update(
         self, updates: PyTree, state: PyTree, params: PyTree = None, **extra: object
     ) -> tuple[PyTree, PyTree]:
+        """Called by itself, it leaves the update to `tx`, whoever wrote that."""
         with telling(self.shardings, updates if params is None else params):
             return self.tx.update(updates, state, params, **accepted(self.tx, extra))
 
-    @property
-    def follows_guards(self) -> bool:
-        owner = owner_of(self.tx)
-        return owner is not None and owner.follows_guards
+    def fresh_state(self, params: PyTree) -> PyTree:
+        return self.tx.init(params)
 
-    @property
-    def drops_overflows(self) -> bool:
-        owner = owner_of(self.tx)
-        return owner is not None and owner.drops_overflows
+    def rates_at(self, state: PyTree) -> tuple[Number, ...]:
+        return ours(self.tx).rates_at(state)
 
-    def drive(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Driven:
-        owner = owner_of(self.tx)
-        assert owner is not None
+    def prepare(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Pending:
         with telling(self.shardings, grads if params is None else params):
-            return owner.drive(grads, state, params, extra)
+            pending = ours(self.tx).prepare(grads, state, params, extra)
+
+        def finish(verdict: Verdict) -> Finished:
+            with telling_by_path(pending.leaves.shardings):
+                return pending.finish(verdict)
+
+        return dataclasses.replace(pending, finish=finish)
 
 
 @keeps_tree_functions
@@ -65,4 +70,7 @@ def with_shardings(
         >>> print(optax.apply_updates(params, updates).round(2))
         [0.75 0.75]
     """
-    return _Told(tx=checks.transformation(tx), shardings=shardings).for_optax()
+    wrapper = _Told(tx=checks.transformation(tx), shardings=shardings)
+    as_foreign = Foreign(tx=optax.GradientTransformationExtraArgs(tx.init, wrapper.update))
+    owner = as_foreign if isinstance(ours(tx), Foreign) else wrapper
+    return OwnTransformation.of(owner, init=tx.init, update=wrapper.update)

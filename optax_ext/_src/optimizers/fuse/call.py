@@ -1,17 +1,16 @@
 """One update of a fused transformation: trace it, guard it, cut off the tails, and run them."""
 
 import collections
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from optax_ext._src.chains.driver import Driver
-from optax_ext._src.chains.owner import Owner
-from optax_ext._src.chains.transformation import Driven
 from optax_ext._src.chains.visible import warn_of_frozen, wide
-from optax_ext._src.engine.guards import Verdict, guard
+from optax_ext._src.contract.pending import Finished, Pending
+from optax_ext._src.contract.transformation import Transformation
+from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.engine.plan import (
     Leaves,
     Plan,
@@ -19,31 +18,28 @@ from optax_ext._src.engine.plan import (
     trained_plans,
     with_dense_gradients,
 )
-from optax_ext._src.engine.scalars import StepScalars, step_key
+from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import MASTER, read_exact
 from optax_ext._src.inputs.dtypes import is_half, widened
-from optax_ext._src.inputs.extra import Extra, handed_on
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import Mismatch, Name, PyTree, Tree
 from optax_ext._src.optimizers.fuse import leaves as fused_leaves
 from optax_ext._src.optimizers.fuse.cancellation import check_can_be_narrow
+from optax_ext._src.optimizers.fuse.keeping import Keeping
 from optax_ext._src.optimizers.fuse.leaves import FusedLeaf
 from optax_ext._src.optimizers.fuse.state import (
-    Narrowing,
     Stored,
     stored_as,
     stored_entries,
     with_entries,
 )
 from optax_ext._src.optimizers.fuse.update_graph import Entry, UpdateGraph
-from optax_ext._src.optimizers.settings import Settings
-from optax_ext._src.state.counts import next_count
+from optax_ext._src.optimizers.outline import Counts, Outline
 from optax_ext._src.state.fields import by_leaf, refilled
 from optax_ext._src.state.fit import check_leaf
 from optax_ext._src.state.search import FusedState
-from pallas_kernels.tasks.memory import fetched, in_device_memory
 from pallas_kernels.tasks.placing import split_like
-from pallas_kernels.tasks.task import Arrays
 from pallas_kernels.tracing.graph import Node
 
 _prepared = jax.jit(StepScalars.prepared)
@@ -52,16 +48,17 @@ _prepared = jax.jit(StepScalars.prepared)
 class FusedCall:
     def __init__(
         self,
-        owner: Owner,
+        owner: Transformation,
         *,
         tx: optax.GradientTransformation,
-        settings: Settings,
+        keeping: Keeping,
         state: FusedState,
         extra: Extra,
     ) -> None:
         self.owner = owner
         self.tx = tx
-        self.settings = settings
+        self.keeping = keeping
+        self.settings = keeping.settings
         self.state = state
         self.extra = extra
 
@@ -92,14 +89,13 @@ class FusedCall:
         self.formats = {i: self._formats(weights, plan) for i, plan in weights.plans.items()}
         exact = {i: self._exact(weights, i) for i in weights.plans if weights.has_params}
         grads = {
-            i: jnp.asarray(fetched(plan.grad), widened(plan.dtype))
+            i: jnp.asarray(plan.grad, widened(plan.dtype))
             for i, plan in gradients.plans.items()
             if plan.grad is not None
         }
         tree = weights.tree
-        narrowing = self._narrowing(tree, tree.build(tree.leaves), self.state)
-        state = in_device_memory(self.state)  # JAX drops each fetch that only a job would read.
-        inner = narrowing.restored(state) if narrowing else state.inner_state
+        narrowing = self.keeping.narrowing(tree, tree.build(tree.leaves), self.state)
+        inner = narrowing.restored(self.state) if narrowing else self.state.inner_state
         self.trace = UpdateGraph(
             self.tx,
             weights=weights,
@@ -107,7 +103,7 @@ class FusedCall:
             grads=grads,
             params=exact,
             state=inner,
-            extra=handed_on(self.extra),
+            extra=self.extra,
         )
 
     def _check_none_is_half(self, weights: Leaves) -> None:
@@ -124,22 +120,11 @@ class FusedCall:
 
     def _exact(self, weights: Leaves, position: int) -> jax.Array:
         home = weights.homes[position]
-        param = split_like(jnp.asarray(fetched(weights.param(position))), home)
+        param = split_like(jnp.asarray(weights.param(position)), home)
         if not is_half(param.dtype):
             return wide(param)
-        master = split_like(fetched(self.masters[position].get(MASTER)), home)
+        master = split_like(self.masters[position].get(MASTER), home)
         return read_exact(self.formats[position].weight, param, master)
-
-    def _guard(self, driver: Driver) -> Verdict:
-        """Runs the guards, and hands the graph the gradients as they leave them."""
-        trace = self.trace
-        plans = driver.plans
-        if trace.gradients is not trace.weights:
-            plans = trained_plans(trace.gradients, trace.usage, normed=True)
-        verdict = guard(driver.guards, plans, self.formats.values(), driver.request)
-        for node in trace.grads.values():
-            node.value = _prepared(verdict.step, node.value)
-        return verdict
 
     def _cut(
         self, plans: Sequence[Plan], entries: Mapping[Name, Entry], *, may_skip: bool
@@ -185,51 +170,42 @@ class FusedCall:
             new = Stored(jnp.asarray(entry.new.value))
             if entry.is_narrowed:
                 new = stored_as(entry.stored.array.dtype, new.array)
-            return step.unless_skipped(new, in_device_memory(entry.stored))
+            return step.unless_skipped(new, entry.stored)
 
         inner = jax.tree.map(lambda node: node.value, self.trace.new_state)
         return with_entries(self.state, inner, {name: stored(x) for name, x in entries.items()})
 
-    def run(
-        self, grads: PyTree, params: PyTree, *, narrowing: Callable[..., Narrowing | None]
-    ) -> Driven:
-        self._narrowing = narrowing
+    def prepare(self, grads: PyTree, params: PyTree) -> Pending:
         self._trace_either_way(grads, params)
         state, trace = self.state, self.trace
         tree = trace.weights.tree
-        guards = self.settings.guards.for_call(self.extra)
-        request = self.settings.request
-        driver = Driver(
-            self.owner,
-            trace.weights,
-            state,
-            guards=guards,
-            request=request,
-            usage=trace.usage,
-            seed=self.settings.seed,
-        )
-        plans = [plan for plan in driver.plans if plan.position in trace.updates]
+        outline = Outline(trace.weights, self.settings)
+        plans = [
+            x for x in trained_plans(trace.weights, trace.usage) if x.position in trace.updates
+        ]
         warn_of_frozen("fuse", tree, trace.usage, self.masters)
-
-        count = next_count(state.steps, seeds_noise=True)
         entries = trace.entries(stored_entries(state))
         check_can_be_narrow(trace, entries)
-        verdict = self._guard(driver)
-        step = verdict.step._replace(noise_key=step_key(self.settings.seed, count))
-        leaves = self._cut(plans, entries, may_skip=step.enabled is not None)
-        results = fused_leaves.run(leaves, driver, step, set(trace.params.values()))
 
-        written = {
-            entry.old: entry.stored.replaced_from(results[leaf.plan.position], name)
-            for leaf in leaves
-            for name, entry in leaf.slots.items()
-        }
-        masters: list[Arrays] = [results.get(i, old) for i, old in enumerate(self.masters)]
-        new = self._with_inner_state(entries, written, step)._replace(
-            master=refilled(state.master, tree, (x.get(MASTER) for x in masters)),
-            steps=step.unless_skipped(count, state.steps),
-            skipped=verdict.counted(state.skipped),
+        def move(step: StepScalars, verdict: Verdict, counts: Counts) -> Finished:
+            for node in trace.grads.values():  # For the part that XLA computes.
+                node.value = _prepared(verdict.step, node.value)
+            leaves = self._cut(plans, entries, may_skip=step.enabled is not None)
+            results = fused_leaves.run(leaves, outline, step, verdict)
+            written = {
+                entry.old: entry.stored.replaced_from(results[leaf.plan.position], name)
+                for leaf in leaves
+                for name, entry in leaf.slots.items()
+            }
+            masters = (results.get(i, {}).get(MASTER) for i in range(len(tree.leaves)))
+            new = self._with_inner_state(entries, written, step)._replace(
+                master=refilled(state.master, tree, masters), **counts._asdict()
+            )
+            return Finished(results=results, state=new, rates=tuple(x.value for x in trace.rates))
+
+        return outline.pending(
+            move,
+            plans=trained_plans(trace.gradients, trace.usage),
+            formats=self.formats.values(),
+            counts=Counts(state.steps, state.skipped),
         )
-        rates = tuple(node.value for node in trace.rates)
-        updates = driver.updates(results, norm=verdict.norm, rates=rates)
-        return Driven(updates, new, verdict.overflowed)

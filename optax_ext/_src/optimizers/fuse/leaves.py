@@ -7,9 +7,8 @@ from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 import jax
 import jax.numpy as jnp
 
-from optax_ext._src.chains.driver import Driver
-from optax_ext._src.engine import work
 from optax_ext._src.engine.body import GRAD
+from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Plan
 from optax_ext._src.engine.scalars import StepScalars
@@ -18,6 +17,7 @@ from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import PARAM, UPDATE
 from optax_ext._src.optimizers.fuse.tail import Tail
 from optax_ext._src.optimizers.fuse.update_graph import Entry, UpdateGraph
+from optax_ext._src.optimizers.outline import Outline
 from pallas_kernels.tasks.task import Arrays
 from pallas_kernels.tracing.graph import Node
 
@@ -72,8 +72,8 @@ class FusedLeaf:
             *self.left_to_xla,
         ]
 
-    def job(self, driver: Driver, params: Container[Node]) -> Job:
-        """`params` are those of all leaves. The nodes that the tail needs must have values."""
+    def job(self, outline: Outline) -> Job:
+        """The nodes that the tail needs must have values."""
         tail = self.tail
         slots = {k: x for k, x in self.slots.items() if k in tail.reads or k in self.changed}
         narrowed = tuple(
@@ -86,9 +86,9 @@ class FusedLeaf:
         plan = self.plan if GRAD in tail.reads else dataclasses.replace(self.plan, grad=None)
         formats = dataclasses.replace(self.formats, slots=narrowed)
         written = _stored_arrays({name: slots[name] for name in self.changed})
-        job = driver.job(plan, tail.program, formats, arrays, written=list(written))
+        job = outline.job(plan, tail.program, formats, arrays, written=list(written))
         # XLA would copy another leaf's parameter, to save it from the kernel that overwrites it.
-        reads_another = any(node in params for node in tail.arrays.values())
+        reads_another = any(node in self.trace.weight_nodes for node in tail.arrays.values())
         factors = {name: jnp.asarray(x.value, x.aval.dtype) for name, x in tail.factors.items()}
         state = jax.tree.leaves((self.master, [entry.stored for entry in self.entries]))
         return dataclasses.replace(
@@ -106,12 +106,12 @@ def _one_for_each(nodes: Sequence[Node]) -> jax.Array:
 
 
 def run(
-    leaves: Iterable[FusedLeaf], driver: Driver, step: StepScalars, params: Container[Node]
+    leaves: Iterable[FusedLeaf], outline: Outline, step: StepScalars, verdict: Verdict
 ) -> dict[int, Arrays]:
     """The results, by each leaf's position."""
     groups = collections.defaultdict[object, list[tuple[FusedLeaf, Job]]](list)
     for leaf in leaves:
-        job = leaf.job(driver, params)
+        job = leaf.job(outline)
         # Under shard_map, one leaf's scalar must not make another's results vary.
         varying = tuple(node.aval.manual_axis_type for node in leaf.tail.scalars.values())
         groups[job.body, varying].append((leaf, job))
@@ -119,6 +119,5 @@ def run(
     for group in groups.values():
         tails = [leaf.tail for leaf, _ in group]
         scalars = {k: _one_for_each([x.scalars[k] for x in tails]) for k in tails[0].scalars}
-        written = work.run([job for _, job in group], step._replace(own=scalars), driver.request)
-        results.update(zip((leaf.plan.position for leaf, _ in group), written, strict=True))
+        results |= outline.run([job for _, job in group], step._replace(own=scalars), verdict)
     return results

@@ -97,14 +97,14 @@ class Narrowing:
 
     def __init__(
         self,
-        tx: optax.GradientTransformation,
+        init: optax.TransformInitFn,
         params: PyTree,
         storages: Sequence[Storage],
         coded: Container[Name],
     ) -> None:
         """`coded` are the entries that have scales in the state at hand."""
         self._tree = Tree.of(params)
-        self._fresh = FreshEntries(tx, params)
+        self._fresh = FreshEntries(init, params)
         self._dtypes: dict[Name, np.dtype] = {}
         for name, (position, kind) in self._fresh.like_parameter.items():
             if kind.ndim and kind.dtype == jnp.float32:

@@ -10,7 +10,6 @@ import optax
 
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.call import Call
-from optax_ext._src.chains.measures import rates_used
 from optax_ext._src.chains.stepping import stepping
 from optax_ext._src.chains.usage import usage_in
 from optax_ext._src.chains.visible import visible, with_zeros
@@ -81,6 +80,7 @@ class UpdateGraph:
         )
         trust.checked(self.graph)
         self.grads, self.old_state, self.params = self.graph.inputs
+        self.weight_nodes = set(self.params.values())
         self.updates, self.new_state, self.rates = self.graph.outputs
         self.usage = usage_in(
             self.graph,
@@ -100,7 +100,9 @@ class UpdateGraph:
         call = Call(tx=self._tx, grads=dense, state=state, params=seen, extra=self._extra)
         with stepping({}):  # It sees float32 weights, which a step around us has not widened.
             updates, new, records = call.update()
-        if any(x.lazy for x in records) and any(isinstance(x, RowGrad) for x in weights.grads):
+        if any(x.finished.lazy for x in records) and any(
+            isinstance(x, RowGrad) for x in weights.grads
+        ):
             raise ValueError("fuse makes a RowGrad dense. Keep a lazy optimizer outside of it.")
 
         trained = grads if self.gradients is weights else weights.plans
@@ -110,7 +112,7 @@ class UpdateGraph:
             dtype = widened(weights.plans[position].dtype)
             changes[position] = update if is_inexact(update) else jnp.asarray(update, dtype)
         new = weights.tree.with_entries(state, new, lambda i, old, x: x if i in trained else old)
-        rates = rates_used(state, new, records) if listener.current().measures else ()
+        rates = listener.current().meter.rates(state, new, records)
         return changes, new, rates
 
     def entries(self, stored: Mapping[Name, Stored]) -> dict[Name, Entry]:

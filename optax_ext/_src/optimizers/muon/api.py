@@ -2,26 +2,24 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Container, Iterable
 from typing import NamedTuple
 
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from optax_ext._src.chains import listener
-from optax_ext._src.chains.call import Call
-from optax_ext._src.chains.guarded import Guarded, following_guards
-from optax_ext._src.chains.measures import rates_used
-from optax_ext._src.chains.traced import TracedStep
-from optax_ext._src.chains.transformation import Driven, Transformation, owner_of
+from optax_ext._src.chains.driver import for_optax
+from optax_ext._src.chains.foreign import ours
+from optax_ext._src.contract.pending import Finished, Pending
+from optax_ext._src.contract.transformation import Transformation, owner_of
+from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.engine.plan import plan_leaves
 from optax_ext._src.formats.storage import BY_LEAF
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import as_given, keeps_tree_functions
-from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree
+from optax_ext._src.inputs.trees import Leaf, PyTree, Tree
 from optax_ext._src.optimizers.descent import Descent
 from optax_ext._src.optimizers.fuse.api import fuse
 from optax_ext._src.optimizers.muon.matrices import EXAMPLE, Axes, matrix_axes
@@ -32,7 +30,6 @@ from optax_ext._src.optimizers.rules.factories import adamw
 from optax_ext._src.optimizers.settings import Arguments, Settings
 from optax_ext._src.state.fit import check_type
 from optax_ext.states import MuonState
-from pallas_kernels.tasks.memory import in_device_memory
 
 _SHARED = ("master_weights", "state_dtype", "rounding", "seed", "backend", "interpret")
 _UNGUARDED = {"clip_norm": None, "skip_above": None, "skip_nonfinite": False}
@@ -50,14 +47,12 @@ class _Share(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class _Muon(Transformation):
-    """Hands each leaf to one of its two parts. The guards stand in front of it."""
+    """Hands each leaf to one of its two parts. Its guards cover both."""
 
     arguments: Arguments
     settings: Settings
     descent: Descent
     method: Method
-
-    needs_jit = True
 
     def _parts(self, tree: Tree, axes: dict[int, Axes], options: Arguments) -> list[_Share]:
         """`options` replace the arguments that differ by leaf."""
@@ -86,7 +81,7 @@ class _Muon(Transformation):
             others = adamw(**step, **storage(rest))
         elif owner_of(others) is None:
             others = fuse(others, **storage(rest))
-        return [_Share(matrices.for_optax(), axes), _Share(following_guards(others), rest)]
+        return [_Share(for_optax(matrices), axes), _Share(others, rest)]
 
     @functools.cached_property
     def _without_leaves(self) -> list[_Share]:
@@ -105,8 +100,7 @@ class _Muon(Transformation):
 
     def fresh_state(self, params: PyTree) -> MuonState:
         tree = Tree.of(params)
-        leaves = in_device_memory(tree.leaves)
-        return MuonState(*(x.tx.init(x.share(tree, leaves)) for x in self.parts(params)))
+        return MuonState(*(x.tx.init(x.share(tree, tree.leaves)) for x in self.parts(params)))
 
     @property
     def keeps_masters(self) -> bool:
@@ -115,37 +109,36 @@ class _Muon(Transformation):
     def rates_at(self, state: MuonState) -> tuple[Number, ...]:
         return self.descent.rates_in_any_trace(state.matrices.inner_state.count)
 
-    def _calls(self, grads: PyTree, state: MuonState, params: PyTree, extra: Extra) -> list[Call]:
+    def prepare(self, grads: PyTree, state: MuonState, params: PyTree, extra: Extra) -> Pending:
         check_type(state, MuonState)
         leaves = plan_leaves(grads, params, template=grads)
         tree = leaves.tree
-        return [
-            Call(
-                tx=part.tx,
-                grads=part.share(tree, leaves.grads),
-                state=own,
-                params=part.share(tree, tree.leaves) if leaves.has_params else None,
-                extra=extra,
+
+        def prepared(part: _Share, own: PyTree) -> Pending:
+            weights = part.share(tree, tree.leaves) if leaves.has_params else None
+            pending = ours(part.tx).prepare(part.share(tree, leaves.grads), own, weights, extra)
+            return pending.behind_its_guards()
+
+        parts = list(map(prepared, self.parts(tree.build(tree.leaves)), state))
+
+        def finish(verdict: Verdict) -> Finished:
+            matrices, others = (part.finish(verdict) for part in parts)
+            return Finished(
+                results=matrices.results | others.results,
+                state=MuonState(matrices.state, others.state),
+                seed=matrices.seed,
+                rates=matrices.rates + (others.rates if self.arguments["others"] else ()),
+                lazy=others.lazy,
             )
-            for part, own in zip(self.parts(tree.build(tree.leaves)), state, strict=True)
-        ]
 
-    def unread(self, grads: PyTree, state: PyTree, params: PyTree, extra: Extra) -> Container[Name]:
-        if self.arguments["others"] is None:
-            return ()
-        return TracedStep(self._calls(grads, state, params, extra)[1]).usage.unread
-
-    def drive(self, grads: PyTree, state: MuonState, params: PyTree, extra: Extra) -> Driven:
-        matrices, others = (call.update() for call in self._calls(grads, state, params, extra))
-        listener.current().records += [*matrices.records, *others.records]
-        rates: tuple[Number, ...] = (self.descent.rate_at(state.matrices.inner_state.count),)
-        if self.arguments["others"] is not None and listener.current().measures:
-            rates += rates_used(state.others, others.state, others.records)
-        # A part has no update for the other's leaves.
-        pairs = itertools.zip_longest(matrices.updates, others.updates)
-        tree = Tree.of(grads if params is None else params)
-        updates = tree.build(other if own is None else own for own, other in pairs)
-        return Driven(updates, MuonState(matrices.state, others.state), rates=rates)
+        return Pending(
+            leaves=leaves,
+            plans=[plan for part in parts for plan in part.plans],
+            formats=[each for part in parts for each in part.formats],
+            guards=self.settings.guards,
+            request=parts[0].request,
+            finish=finish,
+        )
 
 
 @keeps_tree_functions
@@ -226,12 +219,5 @@ def muon(
         compute_dtype=checks.dtype_name("compute_dtype", compute_dtype, *floats),
     )
     settings = Settings.of(arguments, against_int4="Muon")
-    parts = _Muon(
-        arguments=arguments,
-        settings=settings,
-        descent=Descent.of(arguments, decoupled=True),
-        method=method,
-    )
-    return Guarded(
-        tx=parts.for_optax(), guards=settings.guards, request=settings.request
-    ).for_optax()
+    descent = Descent.of(arguments, decoupled=True)
+    return for_optax(_Muon(arguments=arguments, settings=settings, descent=descent, method=method))

@@ -8,17 +8,22 @@ from typing import Self
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
-from optax_ext._src.chains.driver import Driver
-from optax_ext._src.chains.transformation import Driven
-from optax_ext._src.engine import work
+from optax_ext._src.contract.pending import Finished, Pending
+from optax_ext._src.contract.transformation import Transformation
 from optax_ext._src.engine.body import GRAD, LeafBody
-from optax_ext._src.engine.guards import guard
+from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.engine.job import Job
-from optax_ext._src.engine.plan import Plan, needs_params, plan_leaves, with_dense_gradients
+from optax_ext._src.engine.plan import (
+    Plan,
+    Usage,
+    needs_params,
+    plan_leaves,
+    trained_plans,
+    with_dense_gradients,
+)
 from optax_ext._src.engine.prelude import MIXED, UNMIXED, Prelude
-from optax_ext._src.engine.scalars import StepScalars, scalar_dtype, step_key
+from optax_ext._src.engine.scalars import StepScalars, scalar_dtype
 from optax_ext._src.engine.shardings import check_split_is_known
 from optax_ext._src.formats.base import Slot, SlotFormat
 from optax_ext._src.formats.floats import Floats
@@ -30,7 +35,7 @@ from optax_ext._src.inputs.dtypes import widened
 from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import PyTree, Tree
 from optax_ext._src.optimizers.descent import Descent, Rates
-from optax_ext._src.optimizers.fuse.api import Fused
+from optax_ext._src.optimizers.fuse.keeping import Keeping
 from optax_ext._src.optimizers.muon.matrices import Axes
 from optax_ext._src.optimizers.muon.sharing import (
     Direction,
@@ -38,9 +43,11 @@ from optax_ext._src.optimizers.muon.sharing import (
     is_shared_out,
     orthogonalise_all,
 )
-from optax_ext._src.optimizers.rules.advance import descent_scalars
+from optax_ext._src.optimizers.outline import Counts, Outline
 from optax_ext._src.optimizers.rules.base import average
+from optax_ext._src.optimizers.rules.clocks import descent_scalars
 from optax_ext._src.optimizers.rules.maths import DECAY, LR_SCALE, decay_of, step_along
+from optax_ext._src.optimizers.settings import Settings
 from optax_ext._src.state.counts import next_count, zero
 from optax_ext._src.state.fields import by_leaf, fresh_field, refilled
 from optax_ext._src.state.fit import check_leaf, misfit
@@ -122,30 +129,41 @@ def _check_can_be_gathered(plan: Plan) -> None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class MatrixOptimizer(Fused):
-    """For a tree that holds None wherever `axes` has no entry. Its state is one of `fuse`."""
+class MatrixOptimizer(Transformation):
+    """For a tree that holds None wherever `axes` has no entry. Its state is like `fuse`'s."""
 
-    tx: optax.GradientTransformation = optax.identity()._replace(init=_fresh_momentum)  # noqa: RUF009
+    settings: Settings
     axes: dict[int, Axes]
     descent: Descent
     momentum: Number
     nesterov: bool
     method: Method
 
+    @property
+    def _keeping(self) -> Keeping:
+        return Keeping(init=_fresh_momentum, settings=self.settings)
+
+    @property
+    def keeps_masters(self) -> bool:
+        return self.settings.storage.master_weights is not None
+
+    def fresh_state(self, params: PyTree) -> FusedState:
+        return self._keeping.fresh_state(self, params)
+
     def _job(
-        self, driver: Driver, plan: Plan, stored: Arrays, storage: Storage, rates: Rates
+        self, outline: Outline, plan: Plan, stored: Arrays, storage: Storage, rates: Rates
     ) -> Job:
         if MU not in stored or stored[MU].shape != plan.shape:
             misfit("matrices", f"it has no momentum in the shape of {plan.path}")
         dtype = plan.dtype
-        if not driver.leaves.has_params:
+        if not outline.leaves.has_params:
             self.check_can_do_without_param(plan.path, dtype, has_master=MASTER in stored)
             dtype = widened(dtype)
         _check_can_be_gathered(plan)
         formats = _formats(plan, dtype, storage, stored)
         check_leaf(formats, plan.shape, stored, plan.path)
         maths = _Maths(nesterov=self.nesterov, keeps_infinities=formats.weight.keeps_infinities)
-        job = driver.job(plan, maths, formats, stored, written=[k for k in stored if k != MASTER])
+        job = outline.job(plan, maths, formats, stored, written=[k for k in stored if k != MASTER])
         axes = self.axes[plan.position]
         shape = plan.placement.whole_shape(plan.shape)
         axes.check_sections(shape, plan.path)
@@ -161,16 +179,12 @@ class MatrixOptimizer(Fused):
             note=f"XLA first orthogonalises {self.method.describe(axes, shape)}",
         )
 
-    def drive(self, grads: PyTree, state: FusedState, params: PyTree, extra: Extra) -> Driven:
-        self.check_kind(state)
+    def prepare(self, grads: PyTree, state: FusedState, params: PyTree, extra: Extra) -> Pending:
+        self._keeping.check_kind(state)
         momentum = state.inner_state
         leaves = with_dense_gradients(plan_leaves(grads, params, template=grads, state=state))
-        tree, settings = leaves.tree, self.settings
-        guards = settings.guards.for_call(extra)
-        driver = Driver(
-            self, leaves, state, guards=guards, request=settings.request, seed=settings.seed
-        )
-        plans = [plan for plan in driver.plans if plan.grad is not None]
+        tree, outline = leaves.tree, Outline(leaves, self.settings)
+        plans = [plan for plan in trained_plans(leaves, Usage()) if plan.grad is not None]
         positions = [plan.position for plan in plans]
         rates = self.descent.at(momentum.count, tree, params, positions)
         if rates.decay is not None and params is None:
@@ -179,30 +193,25 @@ class MatrixOptimizer(Fused):
         scales = state.scales.get(MU) if isinstance(state, CodedFuseState) else None
         fields = {MU: momentum.mu, scale_name(MU): scales, MASTER: state.master}
         stored = by_leaf(tree, fields)
-        storages = settings.storages(tree, params)
+        storages = self.settings.storages(tree, params)
         jobs = [
-            self._job(driver, x, stored[x.position], storages[x.position], rates) for x in plans
+            self._job(outline, x, stored[x.position], storages[x.position], rates) for x in plans
         ]
 
-        dtype = scalar_dtype(plan.dtype for plan in plans)
-        hyper = {"momentum": self.momentum, "one_minus_momentum": 1 - self.momentum}
-        scalars = {k: jnp.asarray(x, dtype) for k, x in hyper.items()} | descent_scalars(
-            rates, dtype
-        )
-        steps = next_count(state.steps, seeds_noise=True)
-        verdict = guard(guards, plans, [job.body.formats for job in jobs], driver.request)  # type: ignore[attr-defined]
-        step = verdict.step._replace(own=scalars, noise_key=step_key(settings.seed, steps))
-        results = dict(zip(positions, work.run(jobs, step, driver.request), strict=True))
+        def move(step: StepScalars, verdict: Verdict, counts: Counts) -> Finished:
+            dtype = scalar_dtype(plan.dtype for plan in plans)
+            hyper = {"momentum": self.momentum, "one_minus_momentum": 1 - self.momentum}
+            scalars = {name: jnp.asarray(x, dtype) for name, x in hyper.items()}
+            step = step._replace(own=scalars | descent_scalars(rates, dtype))
+            results = outline.run(jobs, step, verdict)
+            written = [results.get(position, {}) for position in range(len(stored))]
+            new = {k: refilled(old, tree, (x.get(k) for x in written)) for k, old in fields.items()}
+            count = step.unless_skipped(next_count(momentum.count), momentum.count)
+            changes = {"inner_state": MomentumState(count, new[MU]), "master": new[MASTER]}
+            changes |= {} if scales is None else {"scales": {MU: new[scale_name(MU)]}}
+            new_state = state._replace(**changes, **counts._asdict())
+            return Finished(results=results, state=new_state, rates=(rates.rate,))
 
-        written = [results.get(position, old) for position, old in enumerate(stored)]
-        new = {k: refilled(old, tree, (x.get(k) for x in written)) for k, old in fields.items()}
-        count = step.unless_skipped(next_count(momentum.count), momentum.count)
-        state = state._replace(
-            inner_state=MomentumState(count, new[MU]),
-            master=new[MASTER],
-            steps=step.unless_skipped(steps, state.steps),
-            skipped=verdict.counted(state.skipped),
-        )
-        if scales is not None:
-            state = state._replace(scales={MU: new[scale_name(MU)]})  # type: ignore[call-arg]
-        return Driven(driver.updates(results), state)
+        formats = [job.body.formats for job in jobs]  # type: ignore[attr-defined]
+        counts = Counts(state.steps, state.skipped)
+        return outline.pending(move, plans=plans, formats=formats, counts=counts)

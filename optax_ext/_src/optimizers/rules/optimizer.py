@@ -6,12 +6,14 @@ import jax
 import numpy as np
 import optax
 
-from optax_ext._src.chains.driver import Driver
+from optax_ext._src.chains.driver import for_optax
 from optax_ext._src.chains.parts import has_master_field, has_scales_field
-from optax_ext._src.chains.transformation import Driven, Transformation
+from optax_ext._src.contract.pending import Finished, Pending
+from optax_ext._src.contract.transformation import Transformation
+from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.engine.job import Job
-from optax_ext._src.engine.plan import Plan, needs_params, plan_leaves
-from optax_ext._src.engine.scalars import scalar_dtype
+from optax_ext._src.engine.plan import Plan, Usage, needs_params, plan_leaves, trained_plans
+from optax_ext._src.engine.scalars import StepScalars, scalar_dtype
 from optax_ext._src.formats.storage import Storage
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs import checks
@@ -20,16 +22,17 @@ from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.optax_internals import check_not_truncated
 from optax_ext._src.inputs.trees import PyTree, Tree
 from optax_ext._src.optimizers.descent import Descent, Rates
-from optax_ext._src.optimizers.rules.advance import Counters, advance
+from optax_ext._src.optimizers.outline import Counts, Outline
 from optax_ext._src.optimizers.rules.base import Rule
+from optax_ext._src.optimizers.rules.clocks import ticked
 from optax_ext._src.optimizers.rules.maths import LR_SCALE, RuleMaths
 from optax_ext._src.optimizers.rules.options import Options, checked_hyperparameters
 from optax_ext._src.optimizers.rules.state import (
     LeafState,
     Unpacked,
+    blank,
     check_kind,
     fresh,
-    outline,
     pack,
     unpack,
 )
@@ -47,6 +50,8 @@ class RuleOptimizer(Transformation):
     """Without it, the updates are the rule's bare direction."""
     settings: Settings
 
+    needs_jit = False
+
     @property
     def aims_at_weights(self) -> bool:
         return self.descent is not None
@@ -63,14 +68,14 @@ class RuleOptimizer(Transformation):
         storages = self.settings.storages(tree, params)
         state = fresh(self.options, tree, storages)
         stored = [leaf.stored for leaf in state.leaves]
-        like = outline(
+        like = blank(
             self.options,
             has_master=has_master_field(self, self.options.storage, params, stored),
             has_scales=has_scales_field(self, self.options.storage, params, storages),
         )
         return pack(self.options, tree, state, like)
 
-    def drive(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Driven:
+    def prepare(self, grads: PyTree, state: State, params: PyTree, extra: Extra) -> Pending:
         options = self.options
         if params is None and self.descent and self.descent.weight_decay is not None:
             raise needs_params("weight_decay")
@@ -78,59 +83,50 @@ class RuleOptimizer(Transformation):
         first_slot = getattr(state, options.rule.slots[0].name)
         leaves = plan_leaves(grads, params, template=first_slot, state=first_slot)
         tree = leaves.tree
-        guards = self.settings.guards.for_call(extra)
-        driver = Driver(
-            self,
-            leaves,
-            state,
-            guards=guards,
-            request=self.settings.request,
-            seed=self.settings.seed,
-        )
-
-        plans = [plan for plan in driver.plans if plan.grad is not None]
+        outline = Outline(leaves, self.settings, aims_at_weights=self.aims_at_weights)
+        plans = [plan for plan in trained_plans(leaves, Usage()) if plan.grad is not None]
         positions = [plan.position for plan in plans]
         model = grads if params is None else params
         rates = self.descent.at(state.count, tree, model, positions) if self.descent else None
         old = unpack(options, tree, state)
         storages = self.settings.storages(tree, model)
         jobs = [
-            self._job(driver, plan, old.leaves[i].stored, storages[i], rates)
+            self._job(outline, plan, old.leaves[i].stored, storages[i], rates)
             for i, plan in zip(positions, plans, strict=True)
         ]
-        counters = Counters(old.clock, [old.leaves[i].clock for i in positions], old.skipped)
-        results, counters, verdict = advance(
-            options,
-            driver.request,
-            jobs,
-            counters,
-            self.hyper,
-            rates,
-            guards,
-            self.settings.seed,
-        )
+        formats = [job.body.formats for job in jobs]  # type: ignore[attr-defined]
 
-        states = list(old.leaves)
-        for position, result, clock in zip(positions, results, counters.leaves, strict=True):
-            stored = {name: result.get(name, x) for name, x in old.leaves[position].stored.items()}
-            states[position] = LeafState(stored, clock)
-        updates = driver.updates(
-            dict(zip(positions, results, strict=True)),
-            norm=verdict.norm,
-            rates=(rates.rate,) if rates else (),
-            lazy=tree.paths if options.lazy else (),
+        def move(step: StepScalars, verdict: Verdict, counts: Counts) -> Finished:
+            dtype = scalar_dtype(each.weight.dtype for each in formats)
+            clocks = old.clock, [old.leaves[i].clock for i in positions]
+            step, (shared, own) = ticked(options, dtype, step, clocks, self.hyper, rates)
+            results = outline.run(jobs, step, verdict)
+            states = list(old.leaves)
+            for i, clock in zip(positions, own, strict=True):
+                stored = {name: results[i].get(name, x) for name, x in states[i].stored.items()}
+                states[i] = LeafState(stored, clock)
+            new = Unpacked(shared._replace(count=counts.steps), counts.skipped, states)
+            return Finished(
+                results=results,
+                state=pack(options, tree, new, like=state),
+                rates=(rates.rate,) if rates else (),
+                lazy=tree.paths if options.lazy else (),
+            )
+
+        return outline.pending(
+            move,
+            plans=plans,
+            formats=formats,
+            counts=Counts(old.clock.count, old.skipped),
+            is_noisy=any(job.noisy for job in jobs),
         )
-        new = Unpacked(counters.shared, counters.skipped, states)
-        return Driven(updates, pack(options, tree, new, like=state), verdict.overflowed)
 
     def _job(
-        self, driver: Driver, plan: Plan, stored: Arrays, storage: Storage, rates: Rates | None
+        self, outline: Outline, plan: Plan, stored: Arrays, storage: Storage, rates: Rates | None
     ) -> Job:
-        rule = self.options.rule
-        path = plan.path
-        dtype = (
-            plan.dtype if driver.leaves.has_params else self._dtype_from_state(plan, stored, path)
-        )
+        rule, path = self.options.rule, plan.path
+        has_params = outline.leaves.has_params
+        dtype = plan.dtype if has_params else self._dtype_from_state(plan, stored, path)
         formats = storage.formats(rule, plan.shape, dtype, path, stored=stored)
         check_leaf(formats, plan.shape, stored, path)
         maths = RuleMaths(
@@ -139,7 +135,7 @@ class RuleOptimizer(Transformation):
             keeps_infinities=formats.weight.keeps_infinities,
         )
         slots = [name for name in stored if name != MASTER]
-        job = driver.job(plan, maths, formats, stored, written=slots)
+        job = outline.job(plan, maths, formats, stored, written=slots)
         broadcasts = {}
         if rates and plan.position in rates.lr_arrays:
             broadcasts[LR_SCALE] = rates.lr_arrays[plan.position].astype(scalar_dtype([dtype]))
@@ -165,6 +161,6 @@ def optimizer(
     settings = Settings.of(arguments, against_int4=rule.against_int4(hyper))
     flags = {k: checks.flag(k, arguments[k]) for k in ("maximize", "per_leaf_count", "lazy")}
     options = Options(rule, settings.storage, **flags)
-    return RuleOptimizer(
-        options=options, hyper=hyper, descent=descent, settings=settings
-    ).for_optax()
+    return for_optax(
+        RuleOptimizer(options=options, hyper=hyper, descent=descent, settings=settings)
+    )

@@ -79,7 +79,7 @@ def pack(options: Options, tree: Tree, state: Unpacked, like: State) -> State:
     return like._replace(**fields)
 
 
-def outline(options: Options, *, has_master: bool, has_scales: bool) -> State:
+def blank(options: Options, *, has_master: bool, has_scales: bool) -> State:
     """What `pack` takes to make a fresh state."""
     rule = options.rule
     slots = dict.fromkeys((slot.name for slot in rule.slots), ...)

@@ -10,16 +10,18 @@ import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from optax_ext._src.chains.call import Call
-from optax_ext._src.chains.driver import Driver
-from optax_ext._src.chains.gate import Ending, Gate
+from optax_ext._src.chains.driver import for_optax
+from optax_ext._src.chains.gate import Gate
 from optax_ext._src.chains.traced import TracedStep
-from optax_ext._src.chains.transformation import Driven, Wrapper
-from optax_ext._src.chains.visible import visible_params, warn_of_frozen, wide, with_zeros
+from optax_ext._src.chains.visible import visible_params, warn_of_frozen, with_zeros
+from optax_ext._src.contract.pending import Finished, Pending
+from optax_ext._src.contract.transformation import Wrapper
 from optax_ext._src.engine.body import GRAD_NORM
-from optax_ext._src.engine.guards import sum_of_squares
-from optax_ext._src.engine.plan import Leaves, Plan, plan_leaves, values_of
+from optax_ext._src.engine.guards import Verdict, sum_of_squares
+from optax_ext._src.engine.plan import Leaves, Plan, plan_leaves, trained_plans, values_of
+from optax_ext._src.engine.sources import results_of
 from optax_ext._src.inputs import checks
-from optax_ext._src.inputs.extra import WINDOW_ARGUMENTS, Extra, Guards, handed_on
+from optax_ext._src.inputs.extra import WINDOW_ARGUMENTS, Extra
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import PyTree, Tree, is_inexact, is_trainable
 from optax_ext._src.state.counts import zero
@@ -29,49 +31,51 @@ from optax_ext._src.state.fresh import as_array, fresh_leaf
 from optax_ext._src.state.search import WindowState, find
 from optax_ext._src.wrappers.accumulate import sums
 from optax_ext._src.wrappers.accumulate.sums import TOTAL
-from optax_ext._src.wrappers.accumulate.window import Window
+from optax_ext._src.wrappers.accumulate.window import Window, total_weight
 from optax_ext.states import AccumulateState, WeightedAccumulateState
-from pallas_kernels.tasks.memory import fetched
 from pallas_kernels.tasks.task import Arrays
 
 
-def _for_inner(extra: Extra, inner_state: PyTree, window: Window) -> Extra:
+def _for_inner(extra: Extra, state: WindowState) -> Extra:
     """A window within this one is closed along with it, and takes it as one micro-batch."""
-    passed = {k: x for k, x in handed_on(extra).items() if k not in WINDOW_ARGUMENTS}
-    if find(WindowState, inner_state):
+    passed = {k: x for k, x in extra.items() if k not in WINDOW_ARGUMENTS}
+    if find(WindowState, state.inner_state):
         passed["close_window"] = extra.get("close_window")
-    if find(WeightedAccumulateState, inner_state):
-        passed["batch_weight"] = window.total_weight
+    if find(WeightedAccumulateState, state.inner_state):
+        passed["batch_weight"] = total_weight(state, extra)
     return passed
 
 
 def _untouched(
-    driver: Driver, totals: Mapping[int, jax.Array], lazy: Container[str]
+    pending: Pending, totals: Mapping[int, jax.Array], lazy: Container[str]
 ) -> dict[int, jax.Array]:
     """Which leaves, or which of their rows, have had no gradient, where that is possible."""
     masks = {}
-    for plan in driver.plans:
-        grad = driver.leaves.grads[plan.position]
-        is_lazy = plan.path in lazy
+    for plan in pending.plans:
+        grad, is_lazy = pending.leaves.grads[plan.position], plan.path in lazy
         if not is_inexact(values_of(grad)) or (is_lazy and isinstance(grad, RowGrad)):
-            masks[plan.position] = sums.untouched(fetched(totals[plan.position]), by_rows=is_lazy)
+            masks[plan.position] = sums.untouched(totals[plan.position], by_rows=is_lazy)
     return masks
 
 
-def _with_norms_of_means(ending: Ending, window: Window, driver: Driver) -> Ending:
+def _with_norms_of_means(
+    finished: Finished, window: Window, pending: Pending, verdict: Verdict
+) -> Finished:
     """An open window holds a sum, and not yet a mean. A call that overflows reports its own."""
 
     def of_mean(norm: jax.Array, plans: Sequence[Plan]) -> jax.Array:
         norm /= jnp.where(window.closes, 1, window.divisor).astype(norm.dtype)
-        if window.overflowed is None:
+        if verdict.overflowed is None:
             return norm
-        own = sum_of_squares(plans, driver.request).unscaled_norm(driver.guards.grad_scale)
-        return jnp.where(window.overflowed, own, norm)
+        own = verdict.step.prepared(sum_of_squares(plans, pending.request).unscaled_norm(None))
+        return jnp.where(verdict.overflowed, own, norm)
 
-    for plan in driver.plans:
-        if GRAD_NORM in (result := ending.results[plan.position]):
+    if finished.window_norm is None:
+        return finished
+    for plan in pending.plans:
+        if GRAD_NORM in (result := finished.results[plan.position]):
             result[GRAD_NORM] = of_mean(result[GRAD_NORM], [plan])
-    return ending._replace(norm=None if ending.norm is None else of_mean(ending.norm, driver.plans))
+    return dataclasses.replace(finished, window_norm=of_mean(finished.window_norm, pending.plans))
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -79,8 +83,6 @@ class _Accumulator(Wrapper):
     every: ArrayLike | Callable[[jax.Array], ArrayLike]
     weighted: bool
     sum_dtype: str | None
-
-    needs_jit = True
 
     def _length(self, windows: jax.Array) -> ArrayLike:
         return checks.count("every", self.every(windows) if callable(self.every) else self.every)
@@ -113,45 +115,47 @@ class _Accumulator(Wrapper):
                 check_leaf(formats, plan.shape, stored[i], tree.paths[i])
         return stored
 
-    def drive(self, grads: PyTree, state: WindowState, params: PyTree, extra: Extra) -> Driven:
+    def prepare(self, grads: PyTree, state: WindowState, params: PyTree, extra: Extra) -> Pending:
         if (
             isinstance(state, WindowState)
             and isinstance(state, WeightedAccumulateState) != self.weighted
         ):
             misfit("weighted", f"it was made with weighted={not self.weighted}")
         check_type(state, WeightedAccumulateState if self.weighted else AccumulateState)
-        guards = Guards().for_call(extra)
         leaves = plan_leaves(grads, params, template=state.total, state=state.total)
-        leaves = leaves.with_wide_updates() if guards.drops_overflow else leaves
         stored = self._checked_sums(leaves, state)
-        window = Window(state, self._length(state.windows), guards, extra)
-        totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
+        old_totals = {i: arrays[TOTAL] for i, arrays in enumerate(stored) if arrays}
         call = Call(
             tx=self.tx,
-            grads=with_zeros(leaves, totals),
+            grads=with_zeros(leaves, old_totals),
             state=state.inner_state,
             params=visible_params(leaves.tree) if leaves.has_params else None,
-            extra=_for_inner(extra, state.inner_state, window),
+            extra=_for_inner(extra, state),
         )
-        inner = TracedStep(call, prepare=functools.partial(jax.tree.map, wide))
-        driver = Driver(
-            self, leaves, state, guards=guards, request=inner.request, usage=inner.usage
-        )
+        inner = TracedStep(call)
+        plans = trained_plans(leaves, inner.usage)
         warn_of_frozen("accumulate", leaves.tree, inner.usage, stored)
-        if guards.drops_overflow:
-            window.drop_unless(sum_of_squares(driver.plans, driver.request).are_finite())
 
-        jobs = [sums.job(plan, stored[plan.position], self.sum_dtype) for plan in driver.plans]
-        scalars = sums.scalars(jobs, window, state, guards)
-        totals |= sums.add(jobs, scalars, driver.request)
+        def finish(verdict: Verdict) -> Finished:
+            window = Window(state, self._length(state.windows), verdict, extra)
+            jobs = [sums.job(plan, stored[plan.position], self.sum_dtype) for plan in plans]
+            step = sums.scalars(jobs, window, state, verdict)
+            added = results_of(jobs, step, inner.request, is_read_twice=verdict.norm is not None)
+            totals = old_totals | {position: x[TOTAL] for position, x in added.items()}
 
-        gate = Gate(driver, inner)
-        untouched = functools.partial(_untouched, driver, totals, inner.lazy)
-        ending = gate.run(window.closes & ~window.spoiled, with_zeros(leaves, totals), untouched)
-        ending = _with_norms_of_means(ending, window, driver)
-        updates = driver.updates(ending.results, norm=ending.norm, **gate.facts)
-        total = refilled(state.total, leaves.tree, map(totals.get, range(len(stored))))
-        return Driven(updates, window.next_state(total, ending.inner_state), window.overflowed)
+            # Under a loss scale the gradients are float16, which is too narrow for an update.
+            own = leaves if verdict.overflowed is None else leaves.with_wide_updates()
+            finished = Gate(own, inner, aims_at_weights=self.aims_at_weights).run(
+                window.closes & ~window.spoiled,
+                with_zeros(leaves, totals),
+                untouched=functools.partial(_untouched, pending, totals, inner.lazy),
+            )
+            finished = _with_norms_of_means(finished, window, pending, verdict)
+            total = refilled(state.total, leaves.tree, map(totals.get, range(len(stored))))
+            return dataclasses.replace(finished, state=window.next_state(total, finished.state))
+
+        pending = Pending(leaves=leaves, plans=plans, request=inner.request, finish=finish)
+        return pending
 
 
 def accumulate(
@@ -191,4 +195,4 @@ def accumulate(
         weighted=checks.flag("weighted", weighted),
         sum_dtype=checks.dtype_name("sum_dtype", sum_dtype, "float32", "bfloat16"),
     )
-    return accumulator.for_optax()
+    return for_optax(accumulator)

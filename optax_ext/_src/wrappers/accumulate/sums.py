@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optax_ext._src.engine import work
 from optax_ext._src.engine.body import GRAD, LeafBody
+from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Plan
 from optax_ext._src.engine.scalars import StepScalars, scalar_dtype, step_key
@@ -18,10 +18,8 @@ from optax_ext._src.formats.floats import Floats
 from optax_ext._src.formats.storage import Formats
 from optax_ext._src.formats.weight import WeightFormat
 from optax_ext._src.inputs.dtypes import widened
-from optax_ext._src.inputs.extra import Guards
 from optax_ext._src.state.search import WindowState
 from optax_ext._src.wrappers.accumulate.window import Window
-from pallas_kernels.running.dispatch import Request
 from pallas_kernels.tasks.task import Arrays, Tile
 
 TOTAL = "total"
@@ -65,7 +63,7 @@ def untouched(total: jax.Array, *, by_rows: bool) -> jax.Array:
     return marked.all(tuple(range(1, total.ndim)), keepdims=True) if by_rows else marked.all()
 
 
-def scalars(jobs: list[Job], window: Window, state: WindowState, guards: Guards) -> StepScalars:
+def scalars(jobs: list[Job], window: Window, state: WindowState, verdict: Verdict) -> StepScalars:
     dtype = scalar_dtype(job.plan.dtype for job in jobs)
     share = 1 / jnp.where(window.closes, window.divisor, 1).astype(dtype)
     own = {"number": window.number, "share": share}
@@ -73,17 +71,10 @@ def scalars(jobs: list[Job], window: Window, state: WindowState, guards: Guards)
         own["weight"] = window.batch_weight
     window_key = step_key(_SEED, state.windows + state.skipped_windows)
     noise_key = step_key(window_key, window.number)
-    step = StepScalars(own, grad_shrink=guards.grad_shrink, noise_key=noise_key)
-    if window.overflowed is not None:
-        step = step.only_if(~window.overflowed)
-    if guards.grad_scale is None:
+    step = verdict.step._replace(own=own, noise_key=noise_key, enabled=None)
+    if verdict.overflowed is not None:
+        step = step.only_if(~verdict.overflowed)
+    if step.grad_factor is None:
         return step
     # An infinite scale must reach the optimizer's guard, and not as a gradient of zero.
-    scale = jnp.asarray(guards.grad_scale, dtype)
-    return step.times(jnp.where(jnp.isfinite(scale), 1 / scale, jnp.nan))
-
-
-def add(jobs: list[Job], step: StepScalars, request: Request) -> dict[int, jax.Array]:
-    """The sums with this call's gradient, or if that closes the window, the means."""
-    results = zip(jobs, work.run(jobs, step, request), strict=True)
-    return {job.plan.position: result[TOTAL] for job, result in results}
+    return step._replace(grad_factor=jnp.where(step.grad_factor == 0, jnp.nan, step.grad_factor))

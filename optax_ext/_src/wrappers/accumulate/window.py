@@ -1,13 +1,12 @@
 """The state of `accumulate`, and what one call does to its window."""
 
-import functools
-
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
+from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.inputs import checks
-from optax_ext._src.inputs.extra import Extra, Guards
+from optax_ext._src.inputs.extra import Extra
 from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.state.counts import has_skipped
 from optax_ext._src.state.search import WindowState
@@ -28,28 +27,37 @@ def _batch_weight(state: WindowState, extra: Extra) -> jax.Array | None:
     return None if given is None else jnp.asarray(checks.batch_weight(given), jnp.float32)
 
 
+def _is_valid(weight: jax.Array) -> jax.Array:
+    """A traced weight cannot raise an error, so a bad one costs its window."""
+    return (weight >= 0) & (weight < jnp.inf)
+
+
+def total_weight(state: WindowState, extra: Extra) -> jax.Array:
+    """That of the window, with this call."""
+    weight = _batch_weight(state, extra)
+    if not isinstance(state, WeightedAccumulateState) or weight is None:
+        return state.micro_step + 1
+    return state.total_weight + jnp.where(_is_valid(weight), weight, 0)
+
+
 class Window:
     """The window, as it stands once the gradient of this call is added."""
 
-    def __init__(self, state: WindowState, length: ArrayLike, guards: Guards, extra: Extra) -> None:
+    def __init__(
+        self, state: WindowState, length: ArrayLike, verdict: Verdict, extra: Extra
+    ) -> None:
         self._state = state
-        self.overflowed: jax.Array | None = None
+        self.overflowed = verdict.overflowed
         self.number = state.micro_step + 1
         self.closes = (self.number >= length) | is_asked_to_close(extra)
-        self.spoiled = functools.reduce(jnp.logical_or, guards.skips, state.spoiled)
+        self.spoiled = state.spoiled | verdict.is_skipped
         self.batch_weight = _batch_weight(state, extra)
-        self.total_weight = self.number
-        if isinstance(state, WeightedAccumulateState) and self.batch_weight is not None:
-            # A traced weight cannot raise an error, so a bad one costs its window.
-            is_valid = (self.batch_weight >= 0) & (self.batch_weight < jnp.inf)
-            self.total_weight = state.total_weight + jnp.where(is_valid, self.batch_weight, 0)
-            self.spoiled |= ~is_valid | (self.closes & (self.total_weight == 0))
-
-    def drop_unless(self, is_finite: jax.Array) -> None:
-        """A call that overflows changes nothing. One of weight 0 has no gradient to overflow."""
-        is_empty = self.batch_weight is not None and self.batch_weight == 0
-        self.overflowed = ~(is_finite | is_empty)
-        self.closes &= ~self.overflowed
+        self.total_weight = total_weight(state, extra)
+        if self.batch_weight is not None:
+            is_empty = self.closes & (self.total_weight == 0)
+            self.spoiled |= ~_is_valid(self.batch_weight) | is_empty
+        if self.overflowed is not None:
+            self.closes &= ~self.overflowed
 
     @property
     def divisor(self) -> jax.Array:

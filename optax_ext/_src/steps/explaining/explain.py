@@ -16,7 +16,7 @@ from optax_ext._src.engine.prelude import MIXED
 from optax_ext._src.engine.work import Updating
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.trees import PyTree, Tree, is_array, is_inexact, is_trainable
-from optax_ext._src.steps.report import LeafReport, Report
+from optax_ext._src.steps.explaining.report import LeafReport, Report
 from optax_ext._src.steps.step import step
 from optax_ext._src.steps.value_and_step.execution import execute
 from optax_ext._src.steps.value_and_step.objective import Objective

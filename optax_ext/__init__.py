@@ -19,6 +19,7 @@ from optax_ext._src.steps.step import step, step_with_metrics
 from optax_ext._src.steps.value_and_step.api import value_and_step
 from optax_ext._src.version import __version__
 from optax_ext._src.wrappers.accumulate.api import accumulate
+from optax_ext._src.wrappers.clip import clip_in_one_pass
 from optax_ext._src.wrappers.loss_scale import dynamic_loss_scale
 from optax_ext._src.wrappers.with_shardings import with_shardings
 
@@ -30,6 +31,7 @@ __all__ = [
     "adadelta",
     "adam",
     "adamw",
+    "clip_in_one_pass",
     "dynamic_loss_scale",
     "explain",
     "fuse",

@@ -12,6 +12,7 @@ __all__ = [
     "AccumulateState",
     "AdadeltaState",
     "AdamState",
+    "ClipState",
     "CodedFuseState",
     "FuseState",
     "LossScaleState",
@@ -121,6 +122,14 @@ class LossScaleState(NamedTuple):
     """How many calls in a row have had finite gradients, since the scale last changed."""
     overflows: jax.Array
     """How many calls were skipped."""
+
+
+class ClipState(NamedTuple):
+    """The state of `clip_in_one_pass`."""
+
+    inner_state: PyTree
+    shares: jax.Array
+    """Of the squared norm, by the place in the backward pass. An entry that is not in use is 0."""
 
 
 for _name in __all__:

@@ -11,10 +11,10 @@ import optax
 
 from optax_ext._src.inputs.boxes import is_box, unwrapped
 from optax_ext._src.inputs.trees import Leaf, Name, PyTree, Tree, float_leaves
-from optax_ext._src.state.search import MasterKeeper, WindowState, find
+from optax_ext._src.state.search import MasterKeeper, WindowState, WrapperState, find
 from optax_ext.interop._history import Run, check_shape
 from optax_ext.interop._reshaping import fields_to_seed, grown
-from optax_ext.states import FuseState, LossScaleState, MomentumState, WeightedAccumulateState
+from optax_ext.states import FuseState, MomentumState, WeightedAccumulateState
 from pallas_kernels.tasks.placing import placed_like
 
 _BUILD_ALIKE = "Build both chains alike."
@@ -91,12 +91,12 @@ def map_entries(
     """Calls `function(label, entry)` on each optimizer, schedule and other array of a state."""
 
     def is_whole(node: PyTree) -> bool:
-        is_ours = isinstance(node, MasterKeeper | WindowState | LossScaleState)
+        is_ours = isinstance(node, MasterKeeper | WrapperState)
         return is_ours or is_optax(node) or is_clock(node)
 
     def visit(path: jax.tree_util.KeyPath, node: PyTree) -> PyTree:
         label = start.below(path, () if is_whole(node) else per_leaf)
-        if isinstance(node, WindowState | LossScaleState | FuseState):
+        if isinstance(node, WrapperState | FuseState):
             fields = {"inner_state": map_entries(function, node.inner_state, per_leaf, label)}
             for name in set(node._fields) - {"inner_state", "master", "tags"}:
                 inside = label._replace(field=(*label.field, f".{name}"), is_of_wrapper=True)

@@ -19,6 +19,7 @@ REARRANGES = HANDS_ON | {
     *("broadcast_in_dim", "device_put", "reshape", "slice", "split", "squeeze", "transpose")
 }
 """The same, with those that move, repeat or drop elements."""
+PRODUCTS = frozenset({"dot_general", "ragged_dot_general", "conv_general_dilated"})
 
 
 @dataclasses.dataclass(eq=False)
@@ -211,6 +212,14 @@ class Graph:
         return nodes | {
             node for operation in self.operations_for(nodes) for node in operation.inputs
         }
+
+    def depending_on(self, nodes: Container[Node], among: Iterable[Operation]) -> set[Operation]:
+        """Those of these operations, which are in order, that need any of the nodes."""
+        found: set[Operation] = set()
+        for operation in among:
+            if any(x in nodes or x.maker in found for x in operation.inputs):
+                found.add(operation)
+        return found
 
     def unused(self, inputs: Iterable[Node]) -> set[Node]:
         """Those of these inputs on which no result depends."""

@@ -14,7 +14,7 @@ from optax_ext._src.inputs.dtypes import widened
 from pallas_kernels.tasks.task import Arrays, Scalars, Tile
 
 GRAD = "grad"
-GRAD_NORM, UPDATE_NORM = "grad_norm", "update_norm"
+GRAD_NORM, UPDATE_SQUARES = "grad_norm", "update_squares"
 """Scalars among the results of a leaf, where its metrics are wanted."""
 
 Maths = Callable[[Arrays, StepScalars, Tile], Arrays]
@@ -88,4 +88,4 @@ class Change:
         old, new = (
             self.body.formats.weight.as_stored(x[PARAM], x.get(MASTER)) for x in (operands, results)
         )
-        return {UPDATE_NORM: squared_change(old, new)}
+        return {UPDATE_SQUARES: squared_change(old, new)}

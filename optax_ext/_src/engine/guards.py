@@ -23,6 +23,7 @@ from pallas_kernels.running.dispatch import Request
 from pallas_kernels.tasks.derivatives import root
 from pallas_kernels.tasks.task import Arrays, Scalars, Tile
 
+SHARES = "shares"
 _SHRINK = 2.0**-90
 """After this factor, the squares of 2**50 finite float32 values still have a finite sum."""
 
@@ -55,15 +56,19 @@ def _squares(operands: Arrays, scalars: Scalars, tile: Tile) -> Arrays:
     return Squares(grad * grad, shrunk * shrunk)._asdict()
 
 
-def sum_of_squares(plans: Sequence[Plan], request: Request) -> Squares:
+def _sums(plans: Sequence[Plan], request: Request, *, carried: Arrays) -> Arrays:
     readings = [
         Job(plan, {}, _squares, Squares._fields, lazy=True)
         for plan in plans
         if plan.grad is not None
     ]
     if not readings:
-        return Squares(*jnp.zeros(2, "float32"))
-    return Squares(**total_of(readings, request))
+        return Squares(*jnp.zeros(2, "float32"))._asdict() | carried
+    return total_of(readings, request, carried=carried)
+
+
+def sum_of_squares(plans: Sequence[Plan], request: Request) -> Squares:
+    return Squares(**_sums(plans, request, carried={}))
 
 
 def _largest_safe_norm(formats: Collection[Formats]) -> float:
@@ -84,6 +89,8 @@ class Verdict(NamedTuple):
     """Under `drops_overflow`, whether any gradient is not finite."""
     passes: jax.Array | None = None
     """Whether the step would take place but for an overflow."""
+    shares: jax.Array | None = None
+    """Those of `clip_in_one_pass` after this step, if the norm may have been forecast."""
 
     @property
     def is_skipped(self) -> jax.Array:
@@ -108,13 +115,17 @@ def guard(
 ) -> Verdict:
     """`outer` is the verdict of a wrapper's guards, which the gradients have passed first."""
     formats = {*formats, *(Formats(WeightFormat(x), ()) for x in {x.dtype for x in plans})}
-    return _decide(
+    carried = {} if guards.shares is None or guards.may_skip_by_norm else {SHARES: guards.shares}
+    sums = _sums(plans, request, carried=carried) if guards.needs_norm else {}
+    shares = sums.pop(SHARES, None)
+    verdict = _decide(
         guards,
-        squares=sum_of_squares(plans, request) if guards.needs_norm else None,
+        squares=Squares(**sums) if sums else None,
         outer=outer or Verdict(StepScalars({})),
         dtype=scalar_dtype(each.weight.dtype for each in formats),
         safe_norm=_largest_safe_norm(formats),
     )
+    return verdict._replace(shares=shares)
 
 
 @functools.partial(jax.jit, static_argnames=("dtype", "safe_norm"))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-from optax_ext._src.engine.body import GRAD, UPDATE_NORM, LeafBody
+from optax_ext._src.engine.body import GRAD, UPDATE_SQUARES, LeafBody
 from optax_ext._src.engine.layering import Layering
 from optax_ext._src.engine.plan import Plan
 from optax_ext._src.engine.prelude import MIXED, Prelude
@@ -60,10 +60,10 @@ class Job:
 
     def narrowed(self, used: Collection[str]) -> "Job":
         """Without those of its update, its exact step and its weight that are not used."""
-        dropped = {UPDATE_NORM, STEP} - set(used)
+        dropped = {UPDATE_SQUARES, STEP} - set(used)
         body = self.body
         if isinstance(body, LeafBody):
-            is_weight_used = PARAM in used or UPDATE_NORM in used
+            is_weight_used = PARAM in used or UPDATE_SQUARES in used
             if UPDATE not in used and (PARAM in self.results or STEP in used):
                 dropped.add(UPDATE)
             elif not is_weight_used:
@@ -81,8 +81,13 @@ class Job:
         return dataclasses.replace(self, plan=dataclasses.replace(self.plan, grad=grad))
 
     @property
+    def overwritten(self) -> Arrays:
+        return {name: self.arrays[name] for name in self.results if name in self.arrays}
+
+    @property
     def works_in_place(self) -> bool:
-        return self.arrays.keys() >= set(self.results)
+        """Whether each of its results replaces an array, or is a sum."""
+        return {*self.arrays, UPDATE_SQUARES} >= set(self.results)
 
     def can_be_cut_along(self, axis: int) -> bool:
         return self.prelude is None or axis in self.prelude.free_axes(self.plan.placement)
@@ -117,7 +122,7 @@ class Job:
     def specs_of(self, names: Iterable[str]) -> PyTree:
         placement, shape = self.plan.placement, self.plan.shape
         specs = {k: placement.blocks_spec(shape) if is_scale(k) else placement.spec for k in names}
-        return specs | dict.fromkeys(specs.keys() & {UPDATE_NORM}, PartitionSpec())
+        return specs | dict.fromkeys(specs.keys() & {UPDATE_SQUARES}, PartitionSpec())
 
     def specs(self) -> "Job":
         """How each of the arrays is split. Every device gets all ids of a `RowGrad`."""

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
-from optax_ext._src.engine.body import UPDATE_NORM, Change
+from optax_ext._src.engine.body import UPDATE_SQUARES, Change
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.scalars import StepScalars, scalar_dtype
 from optax_ext._src.formats.bits import scramble, stream
@@ -96,7 +96,7 @@ def _update_shards(
     norms = []
     is_read = None
     for job, task in zip(jobs.values(), tasks, strict=True):
-        norms.append(_update_norm(job, task, step, target, after=is_read))
+        norms.append(_update_squares(job, task, step, target, after=is_read))
         is_read = true_after(norms[-1].values()) if norms[-1] else is_read
     if is_read is not None:
         # Unless it is certain that the weights are read first, XLA copies them.
@@ -108,18 +108,18 @@ def _update_shards(
     }
 
 
-def _update_norm(
+def _update_squares(
     job: Job, task: Task, step: StepScalars, target: Target, after: jax.Array | None
 ) -> Arrays:
     """If it is wanted, from a pass of its own that overwrites nothing."""
-    if UPDATE_NORM not in job.results:
+    if UPDATE_SQUARES not in job.results:
         return {}
     if after is not None:  # It is true. XLA may store the squares, so leaves have to take turns.
         step = step.times(after.astype(jnp.float32))
     reading = dataclasses.replace(task, body=Change(job.body))  # type: ignore[arg-type]
-    squares = xla.run([reading], step.flat(), target)[0][UPDATE_NORM]
-    norm = jnp.sqrt(lax.psum(squares.sum(), job.runs_on.splitting_axes))
-    return {UPDATE_NORM: step.unless_skipped(norm, jnp.zeros_like(norm))}
+    squares = xla.run([reading], step.flat(), target)[0][UPDATE_SQUARES]
+    total = lax.psum(squares.sum(), job.runs_on.splitting_axes)
+    return {UPDATE_SQUARES: step.unless_skipped(total, jnp.zeros_like(total))}
 
 
 def updated(jobs: list[Job], step: StepScalars, request: Request, target: Target) -> list[Arrays]:

@@ -37,5 +37,6 @@ def results_of(
     return {job.plan.position: in_device_memory(x) for job, x in zip(jobs, results, strict=True)}
 
 
-def total_of(jobs: Sequence[Job], request: Request) -> Arrays:
-    return _total([_at_its_sources(job, is_read_twice=True) for job in jobs], request)
+def total_of(jobs: Sequence[Job], request: Request, *, carried: Arrays) -> Arrays:
+    jobs = [_at_its_sources(job, is_read_twice=True) for job in jobs]
+    return _total(jobs, request, carried=carried)

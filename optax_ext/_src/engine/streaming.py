@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optax_ext._src.engine.body import UPDATE_NORM
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.layering import Layering, rounds_and_next
 from optax_ext._src.inputs.row_grad import RowGrad
@@ -52,9 +51,7 @@ def against_layers(job: Job) -> str | None:
         if job.prelude and is_stack(job.plan.shape, job.plan.placement):
             return "its matrices are shared out among the devices, or span its layers"
         return "it is no stack of layers, or its layers are split over devices"
-    if isinstance(job.plan.grad, RowGrad):
-        return "its gradient is a RowGrad"
-    return "per_leaf=True reads it whole" if UPDATE_NORM in job.results else None
+    return "its gradient is a RowGrad" if isinstance(job.plan.grad, RowGrad) else None
 
 
 def _layering(job: Job) -> Layering:
@@ -69,13 +66,15 @@ def _layering(job: Job) -> Layering:
 def _in_place(number: int, job: Job, layering: Layering, perform: Perform) -> Arrays:
     """For arrays on the device, whose layers a backend can update within their stacks."""
 
-    def run_round(stacks: Arrays, round: jax.Array) -> tuple[Arrays, None]:
+    def run_round(stacks: Arrays, round: jax.Array) -> tuple[Arrays, Arrays]:
         own = dataclasses.replace(job, arrays=job.arrays | stacks, layering=layering)
         (results,) = perform([number], [own.with_grad(layering.part(job.plan.grad, round))], round)
-        return results, None
+        written = {name: results.pop(name) for name in stacks}
+        return written, results
 
-    stacks = {name: job.arrays[name] for name in job.results}
-    return lax.scan(run_round, stacks, jnp.arange(layering.rounds, dtype=jnp.int32))[0]
+    rounds = jnp.arange(layering.rounds, dtype=jnp.int32)
+    stacks, terms = lax.scan(run_round, job.overwritten, rounds)
+    return stacks | jax.tree.map(jnp.sum, terms)
 
 
 def _by_layers(number: int, job: Job, perform: Perform) -> Arrays:

@@ -7,13 +7,15 @@ import dataclasses
 from collections.abc import Collection, Sequence
 
 import jax
+import jax.numpy as jnp
 
 from optax_ext._src.engine import shards, streaming
-from optax_ext._src.engine.body import UPDATE_NORM
+from optax_ext._src.engine.body import UPDATE_SQUARES
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.prelude import MIXED, UNMIXED
 from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.engine.shardings import check_split_is_known
+from optax_ext._src.inputs.trees import is_inexact
 from pallas_kernels.backends.xla import backend as xla
 from pallas_kernels.running import primitive
 from pallas_kernels.running.dispatch import Request
@@ -30,19 +32,20 @@ def run(
 ) -> list[Arrays]:
     """Each job's results, in the memory of the arrays that they replace.
 
-    Work on one layer starts only once the arrays in `after` are known.
+    They start only once the arrays in `after` are known, which are computed from their weights.
     """
-    for job in (job for job in jobs if UPDATE_NORM in job.results):
+    for job in (job for job in jobs if UPDATE_SQUARES in job.results):
         _check_can_be_summed(job)
-    return primitive.stage(Updating(list(jobs), step, list(after)), request)
+    floats = [x for x in after if is_inexact(x) and not jax.typeof(x).sharding.mesh.explicit_axes]
+    return primitive.stage(Updating(list(jobs), step, floats), request)
 
 
 @jax.named_scope("optax_ext_norm")
-def total(jobs: Sequence[Job], request: Request) -> Arrays:
-    """The sum of each result over all elements of one or more jobs."""
+def total(jobs: Sequence[Job], request: Request, *, carried: Arrays | None = None) -> Arrays:
+    """The sum of each result over all elements of one or more jobs, and what is `carried`."""
     for job in jobs:
         _check_can_be_summed(job)
-    return primitive.stage(Summing(list(jobs)), request)[0]
+    return primitive.stage(Summing(list(jobs), carried or {}), request)[0]
 
 
 def _check_can_be_summed(job: Job) -> None:
@@ -67,6 +70,8 @@ class Updating:
             jobs = _after_preludes(jobs, step, target)
             if step.layer is not None:
                 step = step._replace(layer=xla.after(target, step.layer, self.after))
+            elif self.after:
+                step = step.times(xla.after(target, jnp.float32(1), self.after))
             return shards.updated(jobs, step, request, target)
 
         return streaming.through_device(self.jobs, on_device)
@@ -98,12 +103,16 @@ def _after_preludes(jobs: list[Job], step: StepScalars, target: Target) -> list[
 @dataclasses.dataclass(frozen=True)
 class Summing:
     jobs: list[Job]
+    carried: Arrays
+    """They join the results unchanged. `value_and_step` finds them here, and may give new ones."""
 
     def narrowed(self, used: Names) -> tuple["Summing", Names]:
-        return self, [self.jobs[0].results]
+        return self, [(*self.jobs[0].results, *self.carried)]
 
     def perform(self, request: Request, target: Target) -> list[Arrays]:
         def on_device(numbers: list[int], jobs: list[Job], layer: jax.Array | None) -> list[Arrays]:
             return [shards.added_up(jobs, request, target), *[{}] * (len(jobs) - 1)]
 
-        return [add([x for x in streaming.through_device(self.jobs, on_device) if x])]
+        return [
+            add([x for x in streaming.through_device(self.jobs, on_device) if x]) | self.carried
+        ]

@@ -53,11 +53,16 @@ class Guards:
     """Whether a call with a gradient that is not finite leaves all of the state as it was."""
     is_empty: jax.Array | None = None
     """Whether the call has no weight, so that its gradient cannot count as an overflow."""
+    shares: jax.Array | None = None
+    """Those of `clip_in_one_pass`, by which the norm for `clip_norm` may be forecast."""
+
+    @property
+    def may_skip_by_norm(self) -> bool:
+        return self.skip_above is not None or self.skip_nonfinite or self.drops_overflow
 
     @property
     def needs_norm(self) -> bool:
-        has_limit = self.clip_norm is not None or self.skip_above is not None
-        return has_limit or self.skip_nonfinite or self.drops_overflow
+        return self.clip_norm is not None or self.may_skip_by_norm
 
     def for_call(self, extra: Extra) -> "Guards":
         """These guards, with the extra arguments of one call of `update`."""

@@ -10,7 +10,7 @@ import jax
 from optax_ext._src.chains import listener
 from optax_ext._src.chains.offers import Offers
 from optax_ext._src.contract.pending import Finished, Pending
-from optax_ext._src.engine.body import UPDATE_NORM, LeafBody, Maths
+from optax_ext._src.engine.body import UPDATE_SQUARES, LeafBody, Maths
 from optax_ext._src.engine.guards import Verdict
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.plan import Leaves, Plan
@@ -57,7 +57,7 @@ class Outline:
         if offers.moves_weights:
             arrays = arrays | {PARAM: self.leaves.param(plan.position)}
         if offers.new_weight(plan):
-            results += [PARAM, UPDATE_NORM] if listener.current().meter.per_leaf else [PARAM]
+            results += [PARAM, UPDATE_SQUARES] if listener.current().meter.per_leaf else [PARAM]
         # Rounding to nearest, with no master, is asked to lose small steps as PyTorch does.
         if offers.exact_step(plan) and (formats.stochastic or formats.weight.master):
             results.append(STEP)

@@ -16,7 +16,8 @@ State = Any
 FusedState = states.FuseState | states.CodedFuseState
 MasterKeeper = states.RuleState | FusedState
 WindowState = states.AccumulateState | states.WeightedAccumulateState
-OwnState = MasterKeeper | WindowState | states.LossScaleState | states.MuonState
+WrapperState = WindowState | states.LossScaleState | states.ClipState
+OwnState = MasterKeeper | WrapperState | states.MuonState
 
 
 def find(kind: Kind, state: PyTree) -> list[State]:

@@ -138,8 +138,9 @@ def step_with_metrics(
     Under `accumulate`, the metrics describe the window so far.
 
     Args:
-        per_leaf: Add `grad_norms` and `update_norms`, which are trees of scalars like `params`. An
-            update's norm is that of the change in the master. Each takes another pass over memory.
+        per_leaf: Add `grad_norms` and `update_norms`, which are trees of scalars like `params`,
+            and `update_norm` for all leaves together. An update's norm is that of the change in
+            the master. Each tree takes another pass over memory.
 
     Returns:
         The new parameters, the new state, and a dict. Its `grad_norm` is the norm of all

@@ -28,6 +28,14 @@ def true_after(arrays: Iterable[jax.Array]) -> jax.Array:
     return functools.reduce(jnp.bitwise_or, bits) | 2 != 0
 
 
+def held_back(x: jax.Array, *, until: jax.Array) -> jax.Array:
+    """`x`, which one CPU cannot compute before the other array. Elsewhere nothing changes."""
+    if any(not jax.typeof(y).sharding.mesh.empty or not y.size for y in (x, until)):
+        return x
+    is_due = lax.platform_dependent([until], cpu=true_after, default=lambda _: jnp.array(True))
+    return jnp.where(is_due, x, jnp.zeros((), x.dtype))
+
+
 def computed_once(scalar: jax.Array) -> jax.Array:
     """The scalar, which XLA then stores, rather than compute in each loop that reads it."""
     return lax.div(scalar, true_after([scalar]).astype(scalar.dtype))

@@ -90,10 +90,12 @@ def evaluate(task: Task, scalars: Scalars, *, platform: str | None = None) -> Ar
     def compute() -> Arrays:
         return results_of(jax.tree.map(in_layer, task), tile._replace(index=index))
 
-    stacks = task.operands
+    stacks, names = task.operands, jax.eval_shape(compute).keys()
+    if names.isdisjoint(stacks):  # It only reads its layer.
+        return compute()
     if platform == "cpu":
         # It is always true. XLA fuses nothing across it, or else it would copy the whole stacks.
-        old = {name: stacks[name] for name in jax.eval_shape(compute)}
+        old = {name: stacks[name] for name in names}
         results = lax.cond(layer >= 0, compute, lambda: jax.tree.map(in_layer, old))
     else:
         results = compute()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_ext._src.chains.call import Call, HeardUpdate
 from optax_ext._src.chains.cover import guards_in
@@ -12,7 +13,7 @@ from optax_ext._src.chains.listener import Measures, Meter, Move, Record
 from optax_ext._src.chains.traced import TracedStep
 from optax_ext._src.chains.whole_step import StepResults
 from optax_ext._src.contract.pending import Finished
-from optax_ext._src.engine.body import GRAD_NORM, UPDATE_NORM
+from optax_ext._src.engine.body import GRAD_NORM, UPDATE_SQUARES
 from optax_ext._src.formats.weight import PARAM
 from optax_ext._src.inputs.trees import Leaf, PyTree, is_array
 from optax_ext._src.state.counts import any_of, has_skipped, which_have_counted
@@ -55,7 +56,7 @@ class StepMeter(Meter):
             rates=rates_used(call.state, heard.state, heard.records),
             norms=norms,
             grad_norms=_offered(moves, GRAD_NORM),
-            update_norms=_offered(final, UPDATE_NORM),
+            update_norms=jax.tree.map(jnp.sqrt, _offered(final, UPDATE_SQUARES)),
         )
 
     def behind_a_gate(
@@ -68,7 +69,7 @@ class StepMeter(Meter):
             moved = update_norms(call, weights, ending.state, known.update_norms)
             for position, result in ending.results.items():
                 path = call.tree.paths[position]
-                result[UPDATE_NORM] = jnp.float32(moved.get(path, 0))
+                result[UPDATE_SQUARES] = jnp.float32(moved.get(path, 0)) ** 2
                 if path in grad_norms:
                     result[GRAD_NORM] = grad_norms[path]
         return dataclasses.replace(ending, window_norm=norms.together(known))
@@ -93,4 +94,5 @@ class StepMeter(Meter):
             moved = update_norms(call, results.weights, new, known.update_norms)
             metrics["grad_norms"] = as_tree(norms.by_leaf(known))
             metrics["update_norms"] = as_tree(moved)
+            metrics["update_norm"] = optax.tree.norm(metrics["update_norms"])
         return metrics

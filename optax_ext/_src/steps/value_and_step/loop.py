@@ -11,12 +11,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from optax_ext._src.engine import work
+from optax_ext._src.engine.body import UPDATE_SQUARES
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.layering import Layering, rounds_and_next
-from optax_ext._src.inputs.trees import PyTree, is_inexact
+from optax_ext._src.engine.scalars import StepScalars
+from optax_ext._src.inputs.trees import PyTree
+from optax_ext._src.steps.value_and_step.forecast import Forecasts, Progress
 from optax_ext._src.steps.value_and_step.plan import LoopPlan
 from optax_ext._src.steps.value_and_step.prefetch import Prefetch
-from optax_ext._src.steps.value_and_step.uses import Batch, Use, values_of
+from optax_ext._src.steps.value_and_step.uses import Batch, Use, by_batch, values_of
 from optax_ext._src.steps.value_and_step.view import View, from_scan, into_scan
 from pallas_kernels.tasks.barriers import fenced
 from pallas_kernels.tasks.memory import any_on_host, is_on_host
@@ -27,25 +30,22 @@ Fetched = Mapping[tuple[Node, Layering], jax.Array]
 """This round's part of each stack in host memory."""
 
 
-def _by_batch(uses: Sequence[Use]) -> dict[Batch, list[Use]]:
-    groups: dict[Batch, list[Use]] = {}
-    for use in uses:
-        groups.setdefault(use.batch, []).append(use)
-    return groups
-
-
 def _view_of(use: Use) -> View:
     view = from_scan(use.path)
     assert view is not None
     return view
 
 
-def _read_round(readings: Sequence[Use], gradients: Mapping[Node, jax.Array]) -> list[Arrays]:
+def _read_round(
+    readings: Sequence[Use], gradients: Mapping[Node, jax.Array]
+) -> dict[Batch, Arrays]:
     """This round's share of each batch's sums."""
-    return [
-        work.total([values_of(x.job).with_grad(gradients[x.path[-1]]) for x in uses], batch.request)
-        for batch, uses in _by_batch(readings).items()
-    ]
+    return {
+        batch: work.total(
+            [values_of(x.job).with_grad(gradients[x.path[-1]]) for x in uses], batch.request
+        )
+        for batch, uses in by_batch(readings).items()
+    }
 
 
 def _round_job(
@@ -63,29 +63,30 @@ def _round_job(
 
 
 def _updated(
-    jobs: Mapping[Use, Job], round: jax.Array, *, after: Sequence[jax.Array]
+    jobs: Mapping[Use, Job], scalars: Mapping[Batch, StepScalars], *, after: Sequence[jax.Array]
 ) -> list[Arrays]:
     """The results of each of the round's jobs."""
     results: dict[Use, Arrays] = {}
-    floats = [x for x in after if is_inexact(x) and not jax.typeof(x).sharding.mesh.explicit_axes]
-    for batch, uses in _by_batch(list(jobs)).items():
-        scalars = values_of(batch.scalars).of_jobs([use.number for use in uses])
-        own = [jobs[use] for use in uses]
-        written = work.run(own, scalars._replace(layer=round), batch.request, after=floats)
+    for batch, uses in by_batch(jobs).items():
+        own = scalars[batch].of_jobs([use.number for use in uses])
+        written = work.run([jobs[use] for use in uses], own, batch.request, after=after)
         results.update(zip(uses, written, strict=True))
     return [results[use] for use in jobs]
 
 
 def _in_stacks(job: Job, stacks: Arrays, results: Arrays, round: jax.Array) -> Arrays:
     assert job.layering is not None
-    return job.layering.with_part(stacks, results, round) if job.is_cut_out else results
+    written = {name: results[name] for name in stacks}
+    return job.layering.with_part(stacks, written, round) if job.is_cut_out else written
 
 
 class Loop:
-    def __init__(self, operation: Operation, plan: LoopPlan) -> None:
+    def __init__(self, operation: Operation, plan: LoopPlan, forecasts: Forecasts) -> None:
         self._operation = operation
         self.plan = plan
+        self._forecasts = forecasts
         self.sums: dict[Batch, Arrays] = {}
+        """One for each round, in the order in which they ran."""
         self.written: dict[Use, Arrays] = {}
 
     @property
@@ -93,23 +94,24 @@ class Loop:
         """The jobs that have yet to update their leaves."""
         return [use for use in self.plan.uses if use.batch.updates and use not in self.written]
 
-    def first_pass(self) -> None:
+    def first_pass(self, progress: Progress) -> Progress:
         """Gives the scan's results their values. It updates too, unless that has to wait."""
         readings = [use for use in self.plan.uses if not use.batch.updates]
-        self._run(readings, updates=[] if self.plan.runs_twice else self.waiting)
+        updates = [] if self.plan.runs_twice else self.waiting
+        return self._run(readings=readings, updates=updates, progress=progress)
 
     def second_pass(self) -> None:
-        self._run(readings=[], updates=self.waiting)
+        self._run(readings=[], updates=self.waiting, progress=[])
 
-    def _run(self, readings: Sequence[Use], updates: Sequence[Use]) -> None:
+    def _run(
+        self, *, readings: Sequence[Use], updates: Sequence[Use], progress: Progress
+    ) -> Progress:
         scan, inputs, kept = self.plan.scan, self._operation.inputs, self.plan.kept
         rounds, is_reversed = scan.options["length"], scan.options["reverse"]
         constants = values_of(inputs[: scan.constants])
         first_carry = values_of(inputs[scan.constants : scan.constants + scan.carries])
         sliced = {node: into_scan(node) for node in inputs[scan.constants + scan.carries :]}
-        overwritten: list[PyTree] = [
-            {k: use.job.arrays[k] for k in use.job.results} for use in updates
-        ]
+        overwritten: list[PyTree] = [use.job.overwritten for use in updates]
         gradient_views = {use.path[-1]: _view_of(use) for use in (*readings, *updates)}
         cut = [(view.nodes[0], view.layerings[0]) for view in sliced.values() if view]
         for use in updates:
@@ -117,7 +119,7 @@ class Loop:
         on_host = [key for key in dict.fromkeys(cut) if is_on_host(key[0].value)]
 
         def run_round(carried: PyTree, numbers: tuple[jax.Array, jax.Array]) -> PyTree:
-            carry, arrays, ahead = carried
+            carry, arrays, ahead, progress = carried
             round, following = numbers
             # A layer is read before it is updated. Read from the old array, it would cost a copy.
             # A view whose rounds take other parts has to read the old one all the same.
@@ -158,20 +160,31 @@ class Loop:
                 use: _round_job(use, gradients[use.path[-1]], stacks, fetched, round)
                 for use, stacks in zip(updates, arrays, strict=True)
             }
+            sums = _read_round(readings, gradients)
+            progress = self._forecasts.advanced(progress, sums)
+            scalars = {
+                batch: self._forecasts.scalars(batch, progress)._replace(layer=round)
+                for batch in by_batch(updates)
+            }
             results, ahead = prefetch.finish(
-                _updated(jobs, round, after=(*carry, *stacked, *grads))
+                _updated(jobs, scalars, after=(*carry, *stacked, *grads))
             )
             arrays = [
                 _in_stacks(*x, round) for x in zip(jobs.values(), arrays, results, strict=True)
             ]
-            return (carry, arrays, ahead), (stacked, _read_round(readings, gradients))
+            terms = [{k: x[k] for k in x.keys() & {UPDATE_SQUARES}} for x in results]
+            return (carry, arrays, ahead, progress), (stacked, list(sums.values()), terms)
 
         ahead = [own.part(x.value, rounds - 1 if is_reversed else 0) for x, own in on_host]
-        first = list(first_carry), values_of(overwritten), ahead
+        first = list(first_carry), values_of(overwritten), ahead, progress
         numbers = rounds_and_next(rounds, reverse=is_reversed)
-        (carry, arrays, _), (stacked, sums) = lax.scan(run_round, first, numbers, **scan.options)
-        self.written.update(zip(updates, arrays, strict=True))
-        self.sums.update(zip(_by_batch(readings), jax.tree.map(jnp.sum, sums), strict=True))
+        last, (stacked, sums, terms) = lax.scan(run_round, first, numbers, **scan.options)
+        carry, arrays, _, progress = last
+        for use, stacks, own in zip(updates, arrays, terms, strict=True):
+            self.written[use] = stacks | jax.tree.map(jnp.sum, own)
+        sums = jax.tree.map(jnp.flip, sums) if is_reversed else sums
+        self.sums.update(zip(by_batch(readings), sums, strict=True))
         nodes = [*self._operation.outputs[: scan.carries], *kept]
         for node, value in zip(nodes, [*carry, *stacked], strict=True):
             node.value = value
+        return progress

@@ -1,17 +1,17 @@
 """Decides which leaves are updated as their gradients appear, and says why the others are not."""
 
 import collections
-from collections.abc import Iterable, Sequence
+import functools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
 
-from optax_ext._src.engine.body import UPDATE_NORM
 from optax_ext._src.engine.layering import Layering
 from optax_ext._src.formats.storage import is_scale
 from optax_ext._src.steps.value_and_step.lifetimes import Lifetimes, nbytes
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
-from optax_ext._src.steps.value_and_step.uses import Batch, Use, source_of
+from optax_ext._src.steps.value_and_step.uses import Batch, Stage, Use, source_of
 from optax_ext._src.steps.value_and_step.view import from_scan, into_scan
 from pallas_kernels.running import primitive
 from pallas_kernels.tasks.memory import is_on_host
@@ -68,9 +68,9 @@ def _against_update(use: Use, layering: Layering) -> str | None:
     if not job.can_be_cut_along(layering.axis):
         return "Muon shares its matrices out among the devices, or they span its layers"
     specs = {x.aval.sharding.spec for name, x in arrays.items() if not is_scale(name)}
-    results = use.batch.results[use.number].items()
+    results = use.batch.results[use.number]
     changes_type = any(
-        x.aval.manual_axis_type != arrays[k].aval.manual_axis_type for k, x in results
+        results[k].aval.manual_axis_type != arrays[k].aval.manual_axis_type for k in job.overwritten
     )
     if len(specs) > 1 or changes_type:
         return "it is split over the devices in another way than its state"
@@ -102,11 +102,16 @@ class EarlyPlan:
             for x in self.operations
             if x.equation.name == "scan"
         }
-        self._prerequisites: dict[tuple[Operation | None, ...], list[Operation]] = {}
-
-        sources = dict.fromkeys(map(source_of, graph.gradients.values()))
-        self._reasons = {source: self._why_stored(source) for source in sources}
-        self._lifetimes = Lifetimes(self._early(stacked=False), self.operations)
+        self.forecast: list[Batch] = []
+        """The batches whose sums are forecast, so that no job waits for them."""
+        self._reasons: dict[Node, str | None] = {}
+        """For the source of each gradient, why it is stored, or None if it is early."""
+        self._assume_forecasts([x for x in self.batches.values() if x.may_be_forecast])
+        if self.forecast and self._needs_an_exact_norm():
+            self._assume_forecasts([])
+        self._lifetimes = Lifetimes(self._early(stacked=False), graph)
+        self.repeats_backward_pass = False
+        """Whether the gradients that no scan stacks are computed twice."""
         self._drop_small_savings()
 
         early = collections.defaultdict[Operation | None, list[Node]](list)
@@ -115,10 +120,32 @@ class EarlyPlan:
         rebuilt = [x for x in self._scans if x in early or self._slices_a_copy(x, bool(early))]
         self.loops = {x: self._loop(x, early.get(x, ()), early) for x in rebuilt}
 
-        self.groups: list[list[Use]] = []
-        """The uses of the unstacked gradients that are computed twice, in the order of those."""
-        if any(map(self._waits_for_a_norm, self._early(stacked=False))):
-            self.groups = [self._uses_of(group) for group in self._lifetimes.groups()]
+        self.forecast = self.forecast if None in self._reasons.values() else []
+        self.stages = self._stages(early)
+
+    def _assume_forecasts(self, batches: list[Batch]) -> None:
+        """Finds what can be early if no job has to wait for the sums of these batches."""
+        self.forecast = batches
+        self._unawaited = set(jax.tree.leaves([batch.results for batch in batches]))
+        self._prerequisites: dict[tuple[Operation | None, ...], list[Operation]] = {}
+        sources = dict.fromkeys(map(source_of, self._graph.gradients.values()))
+        self._reasons = {source: self._why_stored(source) for source in sources}
+
+    def _needs_an_exact_norm(self) -> bool:
+        early = [source for source, reason in self._reasons.items() if reason is None]
+        makers = {source.maker for source in early}
+        waits = not makers.isdisjoint(self.prerequisites(self._uses_of(early)))
+        return waits or _REPEATS_EFFECTS in self._reasons.values()
+
+    def _stages(self, in_scans: Mapping[Operation | None, list[Node]]) -> list[Stage]:
+        groups = list(in_scans.values())
+        if self.forecast or self._early(stacked=False):
+            groups += self._lifetimes.groups()
+        groups = sorted(filter(None, groups), key=lambda group: self._lifetimes.end(group[-1]))
+        return [
+            Stage(self._uses_of(group), group[0].maker if self._is_stacked(group[0]) else None)
+            for group in groups
+        ]
 
     def _uses_of(self, sources: Iterable[Node]) -> list[Use]:
         return [use for source in sources for use in self._uses[source]]
@@ -142,7 +169,7 @@ class EarlyPlan:
         needs = [node for use in uses for node in use.needs]
         key = tuple(dict.fromkeys(node.maker for node in needs))  # Most jobs need the same.
         if key not in self._prerequisites:
-            self._prerequisites[key] = self._graph.operations_for(needs)
+            self._prerequisites[key] = self._graph.operations_for(needs, given=self._unawaited)
         return self._prerequisites[key]
 
     def _waits_for_a_norm(self, source: Node) -> bool:
@@ -159,8 +186,6 @@ class EarlyPlan:
         if sum(self._reads[node] for node in nodes) != len(nodes) - 1 + len(uses):
             return self._why_read_whole(nodes)
         for use in uses:
-            if UPDATE_NORM in use.job.results:
-                return "per_leaf=True reads it whole before it is updated"
             if use.batch.updates and not use.job.works_in_place:
                 return "its update passes through another transformation before it is applied"
             if self._is_stacked(source) and (reason := _against_parts(use)):
@@ -182,7 +207,8 @@ class EarlyPlan:
             )
         return (
             "tx needs its whole gradient. Only Muon, and an elementwise update by this "
-            "library's optimizers, fuse or accumulate, do not. To clip, pass them clip_norm"
+            "library's optimizers, fuse or accumulate, do not. To clip, pass them clip_norm, or "
+            "wrap them in clip_in_one_pass"
         )
 
     def _against_order(self, source: Node) -> str | None:
@@ -200,21 +226,29 @@ class EarlyPlan:
             return "its update depends on a side effect that comes after the scan"
         return None
 
+    @functools.cached_property
+    def _saved_in_a_loop(self) -> dict[Node, int]:
+        runs_twice = any(map(self._waits_for_a_norm, self._early(stacked=False)))
+        has_norm = runs_twice or bool(self.forecast)
+        return self._lifetimes.saved_bytes(has_norm=has_norm, runs_twice=runs_twice)
+
     def _saved_bytes(self, source: Node) -> int:
         if not self._is_stacked(source):
-            return self._lifetimes.saved_bytes[source]
+            return self._saved_in_a_loop[source]
         rounds = source.aval.shape[0]
         return nbytes(source) // rounds * (rounds - 1)
 
     def _drop_small_savings(self) -> None:
         least = _SMALLEST_SAVING * sum(nbytes(x) for x in self._reasons if self._reads[x])
         unstacked = self._early(stacked=False)
-        if sum(map(self._saved_bytes, unstacked)) < least:
+        if sum(self._lifetimes.passing_bytes.values()) < least:
             self._reasons |= dict.fromkeys(unstacked, _OUTSIDE_LAYERS)
-        early = [*self._early(stacked=True), *self._early(stacked=False)]
-        twice = list(filter(self._waits_for_a_norm, early))
-        if sum(map(self._saved_bytes, twice)) < least:
-            self._reasons |= dict.fromkeys(twice, _NOT_WORTH_IT)
+        for stacked in (False, True):
+            twice = list(filter(self._waits_for_a_norm, self._early(stacked=stacked)))
+            if sum(map(self._saved_bytes, twice)) < least and not self.repeats_backward_pass:
+                self._reasons |= dict.fromkeys(twice, _NOT_WORTH_IT)
+            elif twice and not stacked:
+                self.repeats_backward_pass = True
 
     def _loop(
         self, operation: Operation, sources: Sequence[Node], scans: Iterable[Operation | None]
@@ -228,7 +262,11 @@ class EarlyPlan:
 
     @property
     def backward_passes(self) -> int:
-        return 2 if self.groups or any(loop.runs_twice for loop in self.loops.values()) else 1
+        return (
+            2
+            if self.repeats_backward_pass or any(loop.runs_twice for loop in self.loops.values())
+            else 1
+        )
 
     def timings(self) -> list[Timing]:
         return [self._timing(path, source_of(x)) for path, x in self._graph.gradients.items()]
@@ -236,11 +274,14 @@ class EarlyPlan:
     def _timing(self, path: str, source: Node) -> Timing:
         if reason := self._reasons[source]:
             return Timing(path, is_early=False, saved_bytes=0, reason=reason)
-        how, runs_twice = "it is updated as soon as its gradient is complete", bool(self.groups)
+        how = "it is updated as soon as its gradient is complete"
+        runs_twice = self.repeats_backward_pass
         if source.maker and self._is_stacked(source):
             how = "it is updated inside the backward scan"
             runs_twice = self.loops[source.maker].runs_twice
         how += ", after a first pass for the norm" if runs_twice else ""
+        if any(use.batch in self.forecast for use in self._uses[source]):
+            how += ", and clipped by a forecast of the norm"
         return Timing(path, is_early=True, saved_bytes=self._saved_bytes(source), reason=how)
 
     def why_none_is_early(self) -> str | None:

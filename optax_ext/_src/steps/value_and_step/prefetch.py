@@ -16,16 +16,16 @@ from optax_ext._src.inputs.trees import PyTree
 from optax_ext._src.steps.value_and_step.remat import RematGraph
 from optax_ext._src.steps.value_and_step.uses import values_of
 from pallas_kernels.tasks.barriers import fenced
+from pallas_kernels.tracing.graph import PRODUCTS
 from pallas_kernels.tracing.jaxprs import Equation
 
 T = TypeVar("T")
 
 _IN_FLIGHT = 2
-_PRODUCTS = {"dot_general", "ragged_dot_general", "conv_general_dilated"}
 
 
 def _has_product(equation: Equation) -> bool:
-    return any(x.name in _PRODUCTS for x in equation.walk())
+    return any(x.name in PRODUCTS for x in equation.walk())
 
 
 def _is_worth_opening(call: Equation) -> bool:

@@ -1,7 +1,8 @@
 """The backward pass and the ordinary step as one graph, with its scans and its jobs in sight."""
 
+import collections
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from optax_ext._src.steps.value_and_step.objective import Objective
 from optax_ext._src.steps.value_and_step.remat import RematGraph
 from optax_ext._src.steps.value_and_step.view import THROUGH_VIEWS, into_scan
 from pallas_kernels.running import primitive
-from pallas_kernels.tracing.graph import Node, Operation
+from pallas_kernels.tracing.graph import PRODUCTS, REARRANGES, Node, Operation
 from pallas_kernels.tracing.jaxprs import Equation
 
 _LARGEST_CLOSED_CALL = 0.1
@@ -57,11 +58,7 @@ class TrainingGraph(RematGraph):
     @functools.cached_property
     def backward(self) -> set[Operation]:
         """The operations that lead from the seed to the gradients."""
-        found: set[Operation] = set()
-        for operation in self.operations_for(self.gradients.values()):
-            if any(x is self.seed or x.maker in found for x in operation.inputs):
-                found.add(operation)
-        return found
+        return self.depending_on({self.seed}, self.operations_for(self.gradients.values()))
 
     @functools.cached_property
     def of_the_loss(self) -> set[Operation]:
@@ -69,3 +66,31 @@ class TrainingGraph(RematGraph):
         return set(
             self.operations_for([*self.gradients.values(), *jax.tree.leaves(self.results[0])])
         )
+
+    def results_of_reading(self, weight: Node) -> list[Node]:
+        """What the backward pass computes from a weight, in whatever shape and dtype."""
+        return [
+            node
+            for operation in self._backward_readers.get(weight.path(REARRANGES)[0], ())
+            for node in operation.outputs
+        ]
+
+    @functools.cached_property
+    def _backward_readers(self) -> dict[Node, list[Operation]]:
+        readers = collections.defaultdict(list)
+        for operation in filter(self.backward.__contains__, self.operations):
+            for node in operation.inputs:
+                readers[node.path(REARRANGES)[0]].append(operation)
+        return readers
+
+    def casts_of(self, weights: Iterable[Node]) -> dict[Operation, Node]:
+        """The forward pass's conversions of these weights, each with the last product before it."""
+        stored = {weight.path(REARRANGES)[0] for weight in weights}
+        casts, product = {}, None
+        for operation in self.operations_for(jax.tree.leaves(self.results[0])):
+            name = operation.equation.name
+            is_cast = name == "convert_element_type"
+            if is_cast and product and operation.inputs[0].path(REARRANGES)[0] in stored:
+                casts[operation] = product
+            product = operation.outputs[0] if name in PRODUCTS else product
+        return casts

@@ -1,9 +1,11 @@
 """The jobs in a traced step, and the gradients that they read."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
 
+from optax_ext._src.engine.guards import SHARES
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.engine.work import Updating
@@ -32,7 +34,12 @@ class Batch:
         self.updates = isinstance(work, Updating)
         """Whether it updates leaves, rather than add them up."""
         self.jobs: list[Job] = work.jobs
-        self.scalars: StepScalars = work.step if self.updates else StepScalars({})
+        self.scalars: StepScalars = work.step if self.updates else StepScalars(work.carried)
+
+    @property
+    def may_be_forecast(self) -> bool:
+        """Whether it takes the norm for `clip_in_one_pass`."""
+        return not self.updates and SHARES in self.scalars.own
 
 
 class Use(NamedTuple):
@@ -54,3 +61,21 @@ class Use(NamedTuple):
     def needs(self) -> list[Node]:
         """What the job reads beside the gradient."""
         return jax.tree.leaves((self.job.with_grad(None), self.batch.scalars))
+
+
+def by_batch(uses: Iterable[Use]) -> dict[Batch, list[Use]]:
+    groups: dict[Batch, list[Use]] = {}
+    for use in uses:
+        groups.setdefault(use.batch, []).append(use)
+    return groups
+
+
+class Stage(NamedTuple):
+    """The jobs of gradients that appear together: in each round of a scan, or else at one time."""
+
+    uses: list[Use]
+    scan: Operation | None
+
+    @property
+    def rounds(self) -> int:
+        return self.scan.equation.params["length"] if self.scan else 1

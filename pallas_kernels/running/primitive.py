@@ -81,7 +81,7 @@ def stage(work: Work, request: Request) -> list[Arrays]:
     def trace(work: Work, target: Target) -> Any:
         return jax.make_jaxpr(lambda work: work.perform(request, target), return_shape=True)(work)
 
-    portable, results = trace(work, Target())
+    typed, results = trace(work, Target(needs_only_types=True))
     effects: Collection[Any] = ()
     if request.interpret:
         # An interpreter runs through ordered callbacks, which JAX must know of before it lowers.
@@ -91,7 +91,7 @@ def stage(work: Work, request: Request) -> list[Arrays]:
         work=structure,
         request=request,
         results=jax.tree.structure(results),
-        types=tuple(portable.out_avals),
+        types=tuple(typed.out_avals),
         callbacks=frozenset(x for x in effects if "IOEffect" in type(x).__name__),
         is_left_to_host=tracers.is_left_to_host(),
     )

@@ -18,6 +18,8 @@ class Target:
     """Whether a kernel can overwrite its operands without XLA copying them first."""
     interpret: bool = False
     """Whether a Pallas interpreter stands in for the chip."""
+    needs_only_types: bool = False
+    """Whether the program is traced for the types of its results, and will never run."""
 
     @classmethod
     def of_device(cls, device: Any, *, partitioned: bool, interpret: bool = False) -> "Target":

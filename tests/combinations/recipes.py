@@ -176,6 +176,10 @@ def _followed_by(follower):
 # Each is a pair of ours and Optax's.
 WRAPPERS = {
     "clip": _for_both(lambda tx: optax.chain(optax.clip_by_global_norm(2 * CLIP), tx)),
+    "one pass": (
+        lambda tx: optax_ext.clip_in_one_pass(tx, 1.5 * CLIP),
+        lambda tx: optax.chain(optax.clip_by_global_norm(1.5 * CLIP), tx),
+    ),
     "scale": _followed_by(optax.scale(0.5)),
     "schedule": _followed_by(optax.scale_by_schedule(lambda n: 1 + n % 4 / 4)),
     "sometimes 1": _followed_by(optax.scale_by_schedule(lambda n: 1.0 * (n % 4 == 1))),
@@ -286,7 +290,10 @@ class Recipe:
         keepers = names.count("fuse") + self.optimizer.startswith("fused")
         # Optax's float32 rate would widen only one branch of the `cond`.
         widens = self.optimizer == "direction" and self.is_injected and self.dtype != "float32"
+        clipped = {x for i, x in enumerate(names) if "one pass" in names[i + 1 :]}
         refused = (
+            # Optax's clip would count the frozen gradients, and the loss scale.
+            bool(clipped & {"masked", "frozen part", "loss scale"}),
             self.storage == "3 bytes" and self.optimizer not in TAKE_4_BITS,
             self.has_lr_scale and self.optimizer not in TAKE_LR_SCALE,
             "fuse" in names and (keepers > 1 or "master_weights" in options),

@@ -27,6 +27,8 @@ from tests.combinations.settings import Setting
 from tests.helpers import assert_close, random_tree, wide
 
 GRAD_SCALE = 8.0
+FORECAST = 0.04
+"""By how much one layer's 2048 random gradients can miss their share of the norm."""
 BY_RANK = {len(spec): jax.P(*spec) for spec in SPECS.values()}
 
 
@@ -251,5 +253,6 @@ def check(draw):
     if not recipe.is_slow:
         # A last bit can tip a rounding, which moves a few elements by a whole code.
         rounds_alike = setting.sum == "apply_updates" and setting.across != "shards"
-        start.assert_near(found, simple, recipe.error / 4 if rounds_alike else recipe.error)
+        error = recipe.error / 4 if rounds_alike else recipe.error
+        start.assert_near(found, simple, recipe.error + FORECAST if draw.may_forecast else error)
         start.assert_near(simple, expected, recipe.error)

@@ -74,6 +74,10 @@ class Draw(NamedTuple):
     def calls(self):
         return 4000 if self.is_long else 192 if self.recipe.is_slow else 4
 
+    @property
+    def may_forecast(self):
+        return self.setting.route == "value_and_step" and self.recipe.has_any("one pass")
+
     def _has_impossible_mishap(self):
         recipe, setting = self
         return {
@@ -117,6 +121,8 @@ class Draw(NamedTuple):
             and "marks" in recipe.optimizer,  # It raises an error.
             setting.has_grad_scale and recipe.has_any("loss scale"),
             self._has_impossible_mishap(),
+            # Only gradients that are alike in all layers make the forecast nearly exact.
+            self.may_forecast and setting.gradients != "dense",
             setting.is_compact and self._cannot_be_compact(),
             setting.across == "shards" and self._cannot_be_sharded(),
             is_mapped and (setting.on_host or setting.holder == "NNX"),
@@ -136,6 +142,8 @@ class Draw(NamedTuple):
         found |= {(k, getattr(setting, k)) for k in SETTING_OPTIONS}
         found |= {("wrapper", name) for name in recipe.wrappers}
         found |= {("compact", setting.gradients)} if setting.is_compact else set()
+        is_forecast = self.may_forecast and recipe.wrappers == ("one pass",)
+        found |= {"forecast"} if is_forecast and not recipe.is_guarded else set()
         is_exposed = recipe.optimizer.startswith("adam") and recipe.storage == "master"
         if recipe.is_slow and is_exposed and {*recipe.wrappers} <= {*FACTORS, "ema"}:
             is_seen = setting.sum == "apply_updates"

@@ -2,6 +2,7 @@
 
 import functools
 from pathlib import Path
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,9 @@ import optax_ext
 from benchmarks import trees
 from benchmarks.muon import SPECTRA, direction, errors, operations, with_spectrum
 from optax_ext import interop
+from optax_ext._src.optimizers.muon.newton_schulz import USUAL, orthogonalised
+from pallas_kernels.backends.gpu import config
+from pallas_kernels.backends.gpu.config import Config
 from tests.helpers import (
     OPTAX_VERSION,
     assert_close,
@@ -186,10 +190,11 @@ def test_polar_express_converges_and_a_table_gives_each_step_its_own_numbers():
 
 
 @AGAINST_OPTAX
-def test_the_products_take_three_quarters_of_optaxs_operations():
+def test_the_products_take_three_fifths_of_optaxs_operations(monkeypatch):
+    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
     shapes = trees.GPT2_LAYER_MATRICES
     ours = operations(MUON(matrices=True, compute_dtype="float16"), shapes)
-    assert 0.7 < ours / operations(optax.contrib.muon(0.02), shapes) <= 0.75
+    assert 0.55 < ours / operations(optax.contrib.muon(0.02), shapes) <= 0.6
 
 
 def test_a_kernel_takes_each_leaf_and_equals_xla(kernel):
@@ -406,3 +411,25 @@ def test_an_idle_matrix_stops_and_one_with_a_tiny_gradient_does_not(state_dtype)
     busy, idle, faint = jax.lax.scan(once, tx.init(zeros), jnp.arange(600))[1].T
     assert 200 < idle.sum() / idle[0] <= 400
     assert_close(faint, busy, rtol=0.02)
+
+
+@pytest.mark.parametrize("shape", [(41, 41), (41, 100), (100, 41)])
+@pytest.mark.parametrize("strips", [2, 3])
+def test_strips_give_the_same_result(shape, strips):
+    x = random_tree({"x": shape})["x"]
+    run = functools.partial(orthogonalised, x / jnp.linalg.norm(x), [USUAL] * 5, platform="cuda")
+    with mock.patch.object(
+        config, "current", lambda: Config(strips=strips, shortest_side_in_strips=1)
+    ):
+        found = jax.jit(run)()
+    assert_close(found, jax.jit(lambda: run())(), atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("platform", "side", "is_cut"),
+    [("cpu", 256, False), ("cpu", 768, True), ("cuda", 768, False), ("cuda", 4096, True)],
+)
+def test_only_large_matrices_are_cut_into_strips(platform, side, is_cut):
+    run = functools.partial(orthogonalised, steps=[USUAL], platform=platform)
+    text = str(jax.make_jaxpr(run)(jax.ShapeDtypeStruct((side, side), "float32")))
+    assert (f"f32[{side // 2},{side // 2}]" in text) == is_cut

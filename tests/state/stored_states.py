@@ -23,6 +23,14 @@ def _with_weights(tx):
     return optax.GradientTransformation(tx.init, functools.partial(tx.update, batch_weight=3))
 
 
+def _with_learnt_shares(tx):
+    def init(params):
+        state = tx.init(params)
+        return state._replace(shares=state.shares.at[:2].set(jnp.array([0.25, 0.75])))
+
+    return optax.GradientTransformation(init, tx.update)
+
+
 def _with_a_loud_column(grads, _):
     return grads | {"w": grads["w"].at[:, 0].multiply(1024)}
 
@@ -53,6 +61,9 @@ OPTIMIZERS = {
     "fused": lambda **how: optax_ext.fuse(optax.adamw(0.01), **how),
     "fused_8_bytes": lambda **how: optax_ext.fuse(optax.adamw(0.01), **EIGHT_BYTES, **how),
     "fused_5_bytes": lambda **how: optax_ext.fuse(optax.adamw(0.01), **FIVE_BYTES, **how),
+    "clipped_in_one_pass": lambda **how: _with_learnt_shares(
+        optax_ext.clip_in_one_pass(optax_ext.adamw(0.01, **how), 1.0)
+    ),
     "scaled_weighted_sum": lambda **how: _with_weights(
         optax_ext.dynamic_loss_scale(
             optax_ext.accumulate(

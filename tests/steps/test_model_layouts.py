@@ -13,7 +13,13 @@ from jax import lax
 
 import optax_ext
 from benchmarks.storage import FIVE_BYTES, THREE_BYTES
-from tests.helpers import assert_identical, random_tree
+from tests.helpers import (
+    assert_close,
+    assert_identical,
+    assert_same_up_to_ties,
+    on_host,
+    random_tree,
+)
 from tests.steps import scanned_models as models
 from tests.steps.scanned_models import X
 from tests.steps.test_value_and_step import ADAMW, MOMENTUM, assert_same_steps
@@ -173,3 +179,29 @@ def test_muon_takes_a_large_stack_a_layer_at_a_time(monkeypatch):
     assert "4x48x48" in whole
     assert "4x48x48" not in by_layer
     np.testing.assert_allclose(*(np.float32(x[0]["w"]) for x in (found, expected)), rtol=2**-7)
+
+
+@pytest.mark.parametrize(
+    ("layout", "name", "place"),
+    [
+        ("scan", "5 bytes", None),
+        ("scan", "5 bytes", on_host),
+        ("loop", "fuse", None),
+        ("regrouped", "muon", None),
+        ("axis 1", "3 bytes", None),
+    ],
+)
+def test_metrics_for_each_leaf_keep_the_updates_early(layout, name, place):
+    loss, params = model_of(layout, "bfloat16")
+    tx = OPTIMIZERS[name](loss)
+    state = tx.init(params)
+    grads = jax.grad(loss)(params, X)
+    *expected, metrics = optax_ext.step_with_metrics(tx, grads, state, params, per_leaf=True)
+    # With no early leaf it would warn, which is an error here.
+    step = jax.jit(
+        functools.partial(optax_ext.value_and_step(loss, tx, with_metrics=True), per_leaf=True)
+    )
+    _, *found, own = step(params, place(state) if place else state, X)
+    assert_same_up_to_ties(found, expected)
+    assert_close(own, metrics, rtol=2e-3)
+    assert_close(own["update_norm"], np.linalg.norm(jax.tree.leaves(own["update_norms"])))

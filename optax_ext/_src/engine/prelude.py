@@ -8,6 +8,7 @@ import jax
 
 from pallas_kernels.tasks.sharding import Placement
 from pallas_kernels.tasks.task import Body
+from pallas_kernels.tracing.target import Target
 
 UNMIXED, MIXED = "unmixed", "mixed"
 """The result of a prelude's body, and the operand that `mix` makes of it for the job's own body."""
@@ -26,6 +27,10 @@ class Prelude(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def mix(
-        cls, preludes: Sequence[Self], arrays: Sequence[jax.Array], placements: Sequence[Placement]
+        cls,
+        preludes: Sequence[Self],
+        arrays: Sequence[jax.Array],
+        placements: Sequence[Placement],
+        target: Target,
     ) -> list[jax.Array]:
         """For all jobs that run together, so that it can batch them."""

@@ -91,7 +91,7 @@ def _after_preludes(jobs: list[Job], step: StepScalars, target: Target) -> list[
             dataclasses.replace(job, body=prelude.body, results=(UNMIXED,), prelude=None)
         )
     unmixed = [x[UNMIXED] for x in Updating(readings, step, []).perform(Request("xla"), target)]
-    mixed = type(preludes[0]).mix(preludes, unmixed, [job.plan.placement for job in jobs])
+    mixed = type(preludes[0]).mix(preludes, unmixed, [job.plan.placement for job in jobs], target)
     # Behind the barrier each is stored, in its own narrow dtype.
     return [
         dataclasses.replace(job, arrays=job.arrays | {MIXED: fenced(x)}, prelude=None)

@@ -28,6 +28,9 @@ class Config:
     """Each gradient stays in memory until its launch has all."""
     fewest_elements_alone: int = 2**24
     """A task this large gets a launch of its own after a backward pass, to free its gradient."""
+    strips: int = 2
+    """A product whose result is symmetric is cut into this many, to leave out its mirror image."""
+    shortest_side_in_strips: int = 2048
 
     def __post_init__(self) -> None:
         if self.elements_per_thread not in _SHARES:

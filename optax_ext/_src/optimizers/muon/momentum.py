@@ -56,6 +56,7 @@ from optax_ext._src.state.search import FusedState
 from optax_ext.states import CodedFuseState, MomentumState
 from pallas_kernels.tasks.sharding import Placement
 from pallas_kernels.tasks.task import Arrays, Body, Tile
+from pallas_kernels.tracing.target import Target
 
 MU = "mu"
 _SMALLEST_IDLE_NORM = 1e-7
@@ -96,10 +97,14 @@ class Orthogonalisation(Prelude):
 
     @classmethod
     def mix(
-        cls, preludes: Sequence[Self], arrays: Sequence[jax.Array], placements: Sequence[Placement]
+        cls,
+        preludes: Sequence[Self],
+        arrays: Sequence[jax.Array],
+        placements: Sequence[Placement],
+        target: Target,
     ) -> list[jax.Array]:
         directions = map(Direction, arrays, (x.axes for x in preludes), placements)
-        results = orthogonalise_all(dict(enumerate(directions)), preludes[0].method)
+        results = orthogonalise_all(dict(enumerate(directions)), preludes[0].method, target)
         return [results[number] for number in range(len(arrays))]
 
 

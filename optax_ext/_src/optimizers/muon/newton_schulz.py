@@ -6,10 +6,12 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from numpy.typing import ArrayLike
 
 from optax_ext._src.inputs import checks
 from optax_ext._src.inputs.dtypes import widened
+from pallas_kernels.backends.gpu import config
 
 Polynomial = tuple[float, float, float]
 """The `a`, `b` and `c` of a step that turns a singular value `s` into `a·s + b·s³ + c·s⁵`."""
@@ -28,6 +30,7 @@ _POLAR_EXPRESS = (
 )
 _MARGIN = 1.01
 """Each of those steps but the last divides by this first, as it diverges just above its range."""
+_SHORTEST_IN_STRIPS_ON_CPU = 640
 
 
 def polynomials(coefficients: ArrayLike | str, steps: int) -> tuple[Polynomial, ...]:
@@ -51,47 +54,81 @@ def polynomials(coefficients: ArrayLike | str, steps: int) -> tuple[Polynomial, 
     return tuple(map(tuple, np.broadcast_to(table, (steps, 3)).tolist()))
 
 
-def _runs(steps: Sequence[Polynomial], x: jax.Array) -> list[Sequence[Polynomial]]:
-    """The steps, in runs that each form the Gram matrix once.
+def _strips(side: int, platform: str) -> int:
+    """In how many a symmetric product is fastest. Small strips leave a chip idle."""
+    if platform == "cpu":
+        return 2 if side >= _SHORTEST_IN_STRIPS_ON_CPU else 1
+    sizes = config.current()
+    is_worth_it = platform in ("cuda", "gpu") and side >= sizes.shortest_side_in_strips
+    return min(sizes.strips, side) if is_worth_it else 1
 
-    Longer runs save work only on an oblong matrix, and in bfloat16 they lose accuracy. Rounding
-    leaves negative eigenvalues in the Gram matrix, which each step of a run enlarges.
+
+def _product(left: jax.Array, right: jax.Array, *, axes: tuple[int, int]) -> jax.Array:
+    """It contracts one axis of each."""
+    return lax.dot(
+        left,
+        right,
+        dimension_numbers=((axes[:1], axes[1:]), ((), ())),
+        precision="highest" if left.dtype.itemsize > 2 else "default",
+        preferred_element_type=widened(left.dtype),
+    )
+
+
+@functools.partial(jax.jit, static_argnames=("axis", "strips"))
+def _symmetric(left: jax.Array, right: jax.Array, *, axis: int, strips: int) -> jax.Array:
+    """A product over this axis of both, whose result is known to be symmetric.
+
+    Each strip of its rows is computed from the diagonal on, and mirrored below the diagonal.
     """
-    if 2 * max(x.shape) <= 3 * min(x.shape) or x.dtype == jnp.bfloat16:
-        return [[step] for step in steps]
-    return [steps[:2], *(steps[start : start + 3] for start in range(2, len(steps), 3))]
+    kept = 1 - axis
+    height = left.shape[kept] // strips
+    if strips == 1:
+        return _product(left, right, axes=(axis, axis))
+    first, later = jnp.split(left, [height], kept)
+    strip = _product(first, right, axes=(axis, axis))
+    corner = _symmetric(later, jnp.split(right, [height], kept)[1], axis=axis, strips=strips - 1)
+    return jnp.block([[strip], [strip[:, height:].T, corner]])
 
 
-def _run(x: jax.Array, steps: Sequence[Polynomial]) -> jax.Array:
+def _run(x: jax.Array, steps: Sequence[Polynomial], *, strips: int) -> jax.Array:
     """Takes the steps on the Gram matrix, and applies their product to `x` at the end.
 
     Multiples of the identity are kept apart, since 16 bits would lose the rest beside them. So a
-    step is `factor·I + term`, and their product is `diagonal·I + rest`.
+    step is `factor·I + term`, and their product is `diagonal·I + rest`. All of these are
+    polynomials of the Gram matrix, so their products are symmetric.
     """
-    is_wide = x.shape[0] <= x.shape[1]
+    long_axis = int(x.shape[0] <= x.shape[1])
 
     def product(left: jax.Array, right: jax.Array) -> jax.Array:
-        precision = "highest" if x.dtype.itemsize > 2 else "default"
-        operands = left.astype(x.dtype), right.astype(x.dtype)
-        return jnp.matmul(*operands, precision=precision, preferred_element_type=widened(x.dtype))
+        return _symmetric(left.astype(x.dtype), right.astype(x.dtype), axis=1, strips=strips)
 
-    gram = product(x, x.T) if is_wide else product(x.T, x)
+    gram = _symmetric(x, x, axis=long_axis, strips=strips)
+    identity = jnp.eye(len(gram), dtype=gram.dtype)
     diagonal = jnp.ones((), gram.dtype)
     rest = None
-    for a, b, c in steps:
+    for number, (a, b, c) in enumerate(steps, start=1):
         mean = jnp.mean(jnp.diagonal(gram))
-        centred = gram - mean * jnp.eye(len(gram), dtype=gram.dtype)
+        centred = gram - mean * identity
         factor = a + b * mean + c * mean**2
         term = (b + 2 * c * mean) * centred + c * product(centred, centred)
         rest = term if rest is None else factor * rest + product(term, rest) + diagonal * term
         diagonal *= factor
-        half = factor * gram + mean * term + product(term, centred)
-        gram = factor * half + product(half, term)  # Nothing reads the last one, so JAX drops it.
+        if number < len(steps):
+            half = factor * gram + mean * term + product(term, centred)
+            gram = factor * half + product(half, term)
     assert rest is not None
-    change = product(rest, x) if is_wide else product(x, rest.T)
+    rest = rest.astype(x.dtype)
+    change = _product(rest, x, axes=(1, 0)) if long_axis else _product(x, rest, axes=(1, 1))
     return (diagonal * x.astype(change.dtype) + change).astype(x.dtype)
 
 
-def orthogonalised(x: jax.Array, steps: Sequence[Polynomial]) -> jax.Array:
+def orthogonalised(x: jax.Array, steps: Sequence[Polynomial], *, platform: str) -> jax.Array:
     """For a matrix whose Frobenius norm is at most 1. The products are in its dtype."""
-    return functools.reduce(_run, _runs(steps, x), x)
+    run = functools.partial(_run, strips=_strips(min(x.shape), platform))
+    if 2 * max(x.shape) <= 3 * min(x.shape) or x.dtype == jnp.bfloat16:
+        # Longer runs save work only on an oblong matrix, and in bfloat16 they lose accuracy.
+        a, b, c = np.array(steps, widened(x.dtype)).T
+        return lax.scan(lambda x, step: (run(x, [step]), None), x, (a, b, c))[0]
+    # Rounding leaves negative eigenvalues in the Gram matrix, which each step of a run enlarges.
+    runs = [steps[:2], *(steps[start : start + 3] for start in range(2, len(steps), 3))]
+    return functools.reduce(run, runs, x)

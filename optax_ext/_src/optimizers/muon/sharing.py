@@ -22,8 +22,12 @@ from optax_ext._src.optimizers.muon.newton_schulz import Polynomial, orthogonali
 from optax_ext._src.optimizers.muon.sections import Sections
 from pallas_kernels.tasks.barriers import fenced
 from pallas_kernels.tasks.sharding import Placement, on_shards
+from pallas_kernels.tracing.target import Target
 
 _WIDEST_EXPONENT = 120
+_MOST_IN_A_BATCH = 2**25
+"""Elements. Each batch is compiled by itself, and is stored as one stack."""
+_DTYPES, _GPU_DTYPE = {"cpu": "float32", "tpu": "bfloat16"}, "float16"
 
 Names = tuple[str, ...]
 
@@ -121,39 +125,39 @@ class _Kind(NamedTuple):
     method: Method
 
 
-def _in_dtype(stacks: Sequence[jax.Array], *, dtype: str, kind: _Kind) -> list[jax.Array]:
+def _in_dtype(stack: jax.Array, *, dtype: str, kind: _Kind, target: Target) -> jax.Array:
     split, sections, method = kind
+    platform = target.platform or jax.default_backend()  # It only decides the speed.
 
     def finished(matrix: jax.Array) -> jax.Array:
-        result = orthogonalised(matrix, method.steps).astype(widened(matrix.dtype))
-        return (method.gain(*matrix.shape) * result).astype(method.compute_dtype or "bfloat16")
+        if not target.needs_only_types:
+            matrix = orthogonalised(matrix, method.steps, platform=platform)
+        result = method.gain(*matrix.shape) * matrix.astype(widened(matrix.dtype))
+        return result.astype(method.compute_dtype or "bfloat16")
 
-    normalised = [_normalised(stack, split, sections).astype(dtype) for stack in stacks]
-    owned = split.to_owners(jnp.concatenate(normalised))
+    owned = split.to_owners(_normalised(stack, split, sections).astype(dtype))
     most = MOST_IN_A_ROUND // owned[0].size
     batch = max((size for size in range(2, most + 1) if len(owned) % size == 0), default=None)
     each = functools.partial(sections.map, finished) if sections else finished
-    results = split.from_owners(lax.map(each, owned, batch_size=batch))
-    return jnp.split(results, np.cumsum([len(stack) for stack in stacks]))[:-1]
+    return split.from_owners(lax.map(each, owned, batch_size=batch))[: len(stack)]
 
 
-@functools.partial(jax.jit, static_argnames=("axes", "kind"))  # Layers share a trace.
+@functools.partial(jax.jit, static_argnames=("axes", "kind", "target"))  # Layers share a trace.
 def _on_device(
-    shards: Sequence[jax.Array], *, axes: Sequence[Axes], kind: _Kind
+    shards: Sequence[jax.Array], *, axes: Sequence[Axes], kind: _Kind, target: Target
 ) -> list[jax.Array]:
-    def computing_in(dtype: str) -> functools.partial[list[jax.Array]]:
-        return functools.partial(_in_dtype, dtype=dtype, kind=kind)
+    def computing_in(dtype: str) -> functools.partial[jax.Array]:
+        return functools.partial(_in_dtype, dtype=dtype, kind=kind, target=target)
 
     stacks = list(map(Axes.as_stack, axes, shards))
-    if kind.method.compute_dtype:
-        results = computing_in(kind.method.compute_dtype)(stacks)
+    stack = jnp.concatenate(stacks)
+    if kind.method.compute_dtype or target.platform or target.needs_only_types:
+        dtype = kind.method.compute_dtype or _DTYPES.get(target.platform or "", _GPU_DTYPE)
+        stack = computing_in(dtype)(stack)
     else:
-        results = lax.platform_dependent(
-            stacks,
-            cpu=computing_in("float32"),
-            tpu=computing_in("bfloat16"),
-            default=computing_in("float16"),
-        )
+        by_platform = {platform: computing_in(dtype) for platform, dtype in _DTYPES.items()}
+        stack = lax.platform_dependent(stack, **by_platform, default=computing_in(_GPU_DTYPE))
+    results = jnp.split(stack, np.cumsum(list(map(len, stacks)))[:-1])
     return list(map(Axes.as_leaf, axes, results, (shard.shape for shard in shards)))
 
 
@@ -184,14 +188,16 @@ def _batches(group: dict[int, Direction], split: _Split) -> Iterator[dict[int, D
     batch: dict[int, Direction] = {}
     for key, direction in group.items():
         size = direction.array.size + sum(x.array.size for x in batch.values())
-        if batch and not any(split) and size > MOST_IN_A_ROUND:
+        if batch and not any(split) and size > _MOST_IN_A_BATCH:
             yield batch
             batch = {}
         batch[key] = direction
     yield batch
 
 
-def orthogonalise_all(directions: dict[int, Direction], method: Method) -> dict[int, jax.Array]:
+def orthogonalise_all(
+    directions: dict[int, Direction], method: Method, target: Target
+) -> dict[int, jax.Array]:
     """Each matrix of each leaf, orthogonalised and multiplied by its gain."""
     groups = collections.defaultdict[tuple, dict[int, Direction]](dict)
     results = {key: x.array for key, x in directions.items() if not x.array.size}
@@ -211,7 +217,7 @@ def orthogonalise_all(directions: dict[int, Direction], method: Method) -> dict[
             if takes_turns:  # Or XLA would hold the temporary arrays of all matrices at once.
                 arrays, earlier = fenced((arrays, earlier))
                 results |= earlier
-            function = functools.partial(_on_device, axes=all_axes, kind=kind)
+            function = functools.partial(_on_device, axes=all_axes, kind=kind, target=target)
             specs = [placement.spec for placement in placements]
             own = on_shards(function, placements[0], [list(arrays)], [specs], out_specs=specs)
             written = dict(zip(batch, own, strict=True))

@@ -71,7 +71,9 @@ class Forecasts:
         return [(jax.tree.map(_zero, clip.sum_nodes), jnp.int32(0)) for clip in self._clips]
 
     def advanced(self, progress: Progress, sums: Mapping[Batch, Arrays]) -> Progress:
-        """After one more place, with these sums."""
+        """After one more place, with these sums. A loop that is no stage has no progress."""
+        if not progress:
+            return progress
         return [
             (add([so_far, sums[clip.batch]]), places + 1)
             if clip.batch in sums

@@ -8,13 +8,15 @@ from pallas_kernels.tracing.jaxprs import Equation
 
 
 class RematGraph(Graph):
-    def belongs_behind_barrier(self, node: Node) -> bool:
+    def belongs_behind_barrier(self, node: Node, call: Equation) -> bool:
         return True
 
     def open(self, call: Equation, inputs: Sequence[Node]) -> Sequence[Node]:
         """Like `jax.checkpoint` itself, keeps XLA from reusing what is to be computed again."""
         if call.params.get("prevent_cse") and call.params.get("differentiated"):
-            computed = list(dict.fromkeys(filter(self.belongs_behind_barrier, inputs)))
+            computed = list(
+                dict.fromkeys(x for x in inputs if self.belongs_behind_barrier(x, call))
+            )
             barrier = Equation(
                 name="optimization_barrier",
                 params={},

@@ -18,6 +18,13 @@ from pallas_kernels.tracing.jaxprs import Equation
 
 _LARGEST_CLOSED_CALL = 0.1
 """As a share of all gradients' elements. Within a closed call, they seem to appear at once."""
+_BARRIER = "optimization_barrier"
+
+
+def _stored(node: Node) -> Node:
+    """The first node that holds these values, in whatever shape and dtype."""
+    node = node.path(REARRANGES)[0]
+    return _stored(node.inputs[node.position]) if node.operation == _BARRIER else node
 
 
 class TrainingGraph(RematGraph):
@@ -52,8 +59,10 @@ class TrainingGraph(RematGraph):
         sizes = [x.size for x in call.avals]
         return sum(sizes) - max(sizes, default=0) > _LARGEST_CLOSED_CALL * self._elements
 
-    def belongs_behind_barrier(self, node: Node) -> bool:
-        return node.maker is not None and not into_scan(node)
+    def belongs_behind_barrier(self, node: Node, call: Equation) -> bool:
+        """A scan that is rebuilt has to see which stored array it slices."""
+        is_stored = node.maker is None and any(x.name == "scan" for x in call.walk())
+        return not is_stored and not into_scan(node)
 
     @functools.cached_property
     def backward(self) -> set[Operation]:
@@ -71,7 +80,7 @@ class TrainingGraph(RematGraph):
         """What the backward pass computes from a weight, in whatever shape and dtype."""
         return [
             node
-            for operation in self._backward_readers.get(weight.path(REARRANGES)[0], ())
+            for operation in self._backward_readers.get(_stored(weight), ())
             for node in operation.outputs
         ]
 
@@ -79,18 +88,19 @@ class TrainingGraph(RematGraph):
     def _backward_readers(self) -> dict[Node, list[Operation]]:
         readers = collections.defaultdict(list)
         for operation in filter(self.backward.__contains__, self.operations):
-            for node in operation.inputs:
-                readers[node.path(REARRANGES)[0]].append(operation)
+            if operation.equation.name not in {*REARRANGES, _BARRIER}:
+                for node in operation.inputs:
+                    readers[_stored(node)].append(operation)
         return readers
 
     def casts_of(self, weights: Iterable[Node]) -> dict[Operation, Node]:
         """The forward pass's conversions of these weights, each with the last product before it."""
-        stored = {weight.path(REARRANGES)[0] for weight in weights}
+        stored = {_stored(weight) for weight in weights}
         casts, product = {}, None
         for operation in self.operations_for(jax.tree.leaves(self.results[0])):
             name = operation.equation.name
             is_cast = name == "convert_element_type"
-            if is_cast and product and operation.inputs[0].path(REARRANGES)[0] in stored:
+            if is_cast and product and _stored(operation.inputs[0]) in stored:
                 casts[operation] = product
             product = operation.outputs[0] if name in PRODUCTS else product
         return casts

@@ -21,7 +21,7 @@ def _quality(report: dict[str, Any]) -> Figure:
         gap.plot(steps, excess.mean(axis=0))
         gap.fill_between(steps, excess.min(axis=0), excess.max(axis=0), alpha=0.2)
     loss.set(xlabel="step", ylabel="validation loss, mean of the seeds")
-    gap.set(xlabel="step", ylabel="% above float32, range of the seeds")
+    gap.set(xlabel="step", ylabel="% above the first, range of the seeds")
     loss.legend()
     return figure
 

@@ -41,6 +41,11 @@ CASES = {
     ),
     "5 bytes, step": (_STEP, _ADAMW(), "bfloat16"),
     "5 bytes, value_and_step": (early_step, _ADAMW(), "bfloat16"),
+    "the same, clipped in one pass": (
+        early_step,
+        optax_ext.clip_in_one_pass(_ADAMW(), 1.0),
+        "bfloat16",
+    ),
     "the same, clipped and guarded": (
         early_step,
         _ADAMW(clip_norm=1.0, skip_nonfinite=True),

@@ -1,4 +1,4 @@
-"""Trains the example model in each storage mode, and records the validation loss as it goes.
+"""Trains the example model in each mode of a suite, and records the validation loss as it goes.
 
 Run it from the repository's root: python -m benchmarks.quality
 """
@@ -20,6 +20,7 @@ from benchmarks.storage import EIGHT_BYTES, FIVE_BYTES, THREE_BYTES
 from examples import train_lm
 
 SEEDS, EVALUATIONS, PEAK_RATE = (0, 1, 2), 10, 1e-3
+LOUD_SHARE, LOUDNESS = 0.02, 30.0
 _LION = train_lm.PEAK_RATES["lion"]
 _MUON = train_lm.PEAK_RATES["muon"]
 
@@ -28,6 +29,8 @@ class Mode(NamedTuple):
     dtype: str
     factory: Callable[[optax.Schedule], optax.GradientTransformation]
     peak: float = PEAK_RATE
+    has_loud_batches: bool = False
+    """Some are random bytes, with a far larger gradient. The clip is then the factory's own."""
 
 
 def _adamw(storage: dict[str, Any], peak: float = PEAK_RATE) -> Mode:
@@ -50,6 +53,10 @@ def _muon(dtype: str, **storage: str) -> Mode:
 
 def _fused_lion(**storage: str) -> Mode:
     return Mode("bfloat16", lambda rate: optax_ext.fuse(optax.lion(rate), **storage), _LION)
+
+
+def _among_loud_batches(factory: Callable[[optax.Schedule], optax.GradientTransformation]) -> Mode:
+    return Mode("float32", factory, peak=3e-3, has_loud_batches=True)
 
 
 SUITES = {
@@ -77,23 +84,42 @@ SUITES = {
         "fused, bfloat16": _fused_lion(),
         "fused, bfloat16, 8-bit state": _fused_lion(state_dtype="int8"),
     },
+    "clip": {
+        "clip_norm": _among_loud_batches(functools.partial(optax_ext.adamw, clip_norm=1.0)),
+        "clip_in_one_pass": _among_loud_batches(
+            lambda rate: optax_ext.clip_in_one_pass(optax_ext.adamw(rate), 1.0)
+        ),
+        "no clip": _among_loud_batches(optax_ext.adamw),
+    },
 }
 
 
-def curves(dtype: str, factory: Any, peak: float, steps: int) -> list[list[float]]:
+def curves(mode: Mode, steps: int) -> list[list[float]]:
     """For each seed, the validation loss after each tenth of the run."""
     train, held_out = train_lm.split(train_lm.python_manual())
     _, loss = train_lm.build()
-    tx = optax.chain(optax.clip_by_global_norm(1.0), factory(train_lm.schedule(steps, peak)))
-    train_step, evaluate = train_lm.make_train_step(tx, loss), jax.jit(loss)
+    tx = mode.factory(train_lm.schedule(steps, mode.peak))
+    if not mode.has_loud_batches:
+        tx = optax.chain(optax.clip_by_global_norm(1.0), tx)
+
+    def weighted_loss(params: Any, batch: jax.Array, loudness: jax.Array) -> jax.Array:
+        return loudness * loss(params, batch)
+
+    def draw(rng: np.random.Generator) -> tuple[np.ndarray, float]:
+        batch = train[rng.integers(len(train), size=train_lm.BATCH)]
+        if mode.has_loud_batches and rng.random() < LOUD_SHARE:
+            return rng.integers(256, size=batch.shape, dtype=np.int32), LOUDNESS
+        return batch, 1.0
+
+    train_step = jax.jit(optax_ext.value_and_step(weighted_loss, tx), donate_argnums=(0, 1))
+    evaluate = jax.jit(loss)
     results = []
     for seed in SEEDS:
-        params = optax.tree.cast(train_lm.build(seed)[0], dtype)
+        params = optax.tree.cast(train_lm.build(seed)[0], mode.dtype)
         state, rng, curve = tx.init(params), np.random.default_rng(seed), []
         for _ in range(EVALUATIONS):
             for _ in range(steps // EVALUATIONS):
-                batch = train[rng.integers(len(train), size=train_lm.BATCH)]
-                params, state, _ = train_step(params, state, batch)
+                _, params, state = train_step(params, state, *draw(rng))
             curve.append(round(float(evaluate(params, held_out)), 4))
         results.append(curve)
     return results
@@ -111,7 +137,7 @@ def main() -> None:
     recorded = json.loads(args.output.read_text())["validation_loss"] if args.only else {}
     losses = {}
     for name, mode in SUITES[args.optimizer].items():
-        losses[name] = curves(*mode, args.steps) if args.only in (None, name) else recorded[name]
+        losses[name] = curves(mode, args.steps) if args.only in (None, name) else recorded[name]
         print(f"{name}: {[curve[-1] for curve in losses[name]]}", flush=True)
     report = {"machine": describe(), "steps": args.steps, "validation_loss": losses}
     args.output.write_text(json.dumps(report, indent=1) + "\n")

@@ -75,7 +75,8 @@ def optimizer(args: argparse.Namespace, model: Llama) -> optax.GradientTransform
         peak / 10, peak, args.steps // 10, args.steps, peak / 10
     )
     scales = layerwise_decay(model, args.layer_decay)
-    options = {"clip_norm": args.clip_norm, **STORAGE[args.storage]}
+    clip_norm = None if args.one_pass else args.clip_norm
+    options = {"clip_norm": clip_norm, **STORAGE[args.storage]}
     if args.optimizer == "adamw":
         return optax_ext.adamw(rate, lr_scale=scales, **options)
     if args.optimizer == "muon":
@@ -90,7 +91,7 @@ def optimizer(args: argparse.Namespace, model: Llama) -> optax.GradientTransform
     by_layer = optax.stateless(lambda updates, _: jax.tree.map(jnp.multiply, updates, scales))
     if args.optimizer == "lion":
         return optax_ext.fuse(optax.chain(optax.lion(rate), by_layer), **options)
-    clip = optax.clip_by_global_norm(args.clip_norm) if args.clip_norm else optax.identity()
+    clip = optax.clip_by_global_norm(clip_norm) if clip_norm else optax.identity()
     return optax.chain(clip, optax.adamw(rate), by_layer)
 
 
@@ -139,7 +140,7 @@ def placed_type(x: jax.Array) -> jax.ShapeDtypeStruct:
 
 def resume(args: argparse.Namespace, like: Any) -> tuple[Any, int]:
     with safetensors.safe_open(args.checkpoint, "numpy") as file:
-        saved = {"loop": str(False)} | (file.metadata() or {})
+        saved = dict.fromkeys(("loop", "one_pass"), str(False)) | (file.metadata() or {})
         for name, value in fixed_options(args).items():
             if saved.get(name) != value:
                 option = name.replace("_", "-")
@@ -183,6 +184,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--rate", type=float, help="the peak learning rate; without one, the optimizer's own")
     add("--layer-decay", type=float, default=0.98, help="each layer's rate, to the next one's")
     add("--clip-norm", type=float, help="without --accumulate, it takes a second backward pass")
+    add("--one-pass", action="store_true", help="forecast that norm, to save the second pass")
     add("--loop", action="store_true", help="keep the layers in a list, and loop in Python")
     add("--ordinary", action="store_true", help="store all gradients, and then update")
     add(
@@ -200,6 +202,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"the folder {args.checkpoint.parent} does not exist; create it first")
     if args.export and args.export.resolve() == Path(args.model).resolve():
         parser.error("--export would overwrite the model; pass another folder")
+    if args.one_pass and not args.clip_norm:
+        parser.error("--one-pass is a way to clip; pass --clip-norm too")
     if args.optimizer == "optax-adamw":
         args.storage, args.ordinary = "float32", True
     if args.storage == "3-bytes" and args.optimizer != "adamw":
@@ -238,6 +242,8 @@ def main() -> None:
         model = dataclasses.replace(model, is_looped=args.loop)
         train, held_out = read_rows(args, folder)
         tx = optimizer(args, model)
+        if args.one_pass:
+            tx = optax_ext.clip_in_one_pass(tx, args.clip_norm)
         if args.accumulate > 1:
             sum_dtype = "bfloat16" if "state_dtype" in STORAGE[args.storage] else None
             tx = optax_ext.accumulate(tx, args.accumulate, weighted=True, sum_dtype=sum_dtype)

@@ -110,11 +110,13 @@ def _sweeps(sizes: Sizes, choice: Choice) -> Timed:
     if choice.is_small:
         model = matrices_of_two_sizes(width=16, large=32, count=1)
         options = {"ragged": [(65, 65)], "model": model, "interpret": not has_gpu}
+        widths = (8, 16)
     else:
         model = matrices_of_two_sizes(width=2048, large=8192, count=8)
         options = {"ragged": trees.RAGGED_LEAF, "model": model}
+        widths = (1024, 4096)
     if has_gpu or choice.is_small:
-        yield from sweep.cases(shapes, backend="gpu", **options).items()
+        yield from sweep.cases(shapes, backend="gpu", widths=widths, **options).items()
 
 
 def _compare_values(mode_names: tuple[str, ...]) -> Measure:

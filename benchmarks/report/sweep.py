@@ -27,6 +27,11 @@ def _alone(shapes: trees.Shapes, dtype: str, **options: Any) -> JaxContender:
     return contender(optax_ext.step, optax_ext.adamw(RATE, **options), types(shapes, dtype))
 
 
+def _muon(shapes: trees.Shapes, **options: Any) -> JaxContender:
+    tx = optax_ext.muon(RATE, matrices=True, **options)
+    return contender(optax_ext.step, tx, types(shapes, "float32"))
+
+
 def _after_backward_pass(model: Model, **options: Any) -> JaxContender:
     tx = optax_ext.adamw(RATE, **EIGHT_BYTES, **options)
     params = model.types("bfloat16")
@@ -34,9 +39,18 @@ def _after_backward_pass(model: Model, **options: Any) -> JaxContender:
 
 
 def cases(
-    shapes: trees.Shapes, *, ragged: trees.Shapes, model: Model, **backend: Any
+    shapes: trees.Shapes,
+    *,
+    ragged: trees.Shapes,
+    model: Model,
+    widths: tuple[int, int],
+    **backend: Any,
 ) -> dict[str, Callable[[], Contenders]]:
-    """`model` has a list of weights, both large and small."""
+    """`model` has a list of weights, both large and small.
+
+    `widths` are those of two layers for Muon: one too narrow for strips, and one wide enough.
+    """
+    narrow, wide = ([(width, width), (width, 4 * width)] for width in widths)
 
     def alone(shapes: trees.Shapes, dtype: str, **options: Any) -> Callable[[], JaxContender]:
         return functools.partial(_alone, shapes, dtype, **options, **backend)
@@ -57,4 +71,8 @@ def cases(
             most_tasks_after_backward_pass=(5, 40),
             fewest_elements_alone=(2**20, 2**30),
         ),
+        "Muon, narrow": swept(
+            functools.partial(_muon, narrow, **backend), shortest_side_in_strips=(1,)
+        ),
+        "Muon, wide": swept(functools.partial(_muon, wide, **backend), strips=(1, 3, 4)),
     }

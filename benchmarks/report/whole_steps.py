@@ -37,6 +37,9 @@ WAYS = {
     "value_and_step, state on the host": Way(_ADAMW(), is_early=True, has_state_on_host=True),
     "update, state on the host": Way(_ADAMW(), has_state_on_host=True),
     "value_and_step": Way(_ADAMW(), is_early=True),
+    "value_and_step, clip_in_one_pass": Way(
+        optax_ext.clip_in_one_pass(_ADAMW(), 1.0), is_early=True
+    ),
     "value_and_step, clip_norm": Way(_ADAMW(clip_norm=1.0), is_early=True),
     "update": Way(_ADAMW()),
     "update, behind Optax's clip": Way(clipped(_ADAMW())),

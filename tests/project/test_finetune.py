@@ -76,6 +76,14 @@ def test_as_a_loop_it_trains_and_exports_the_same_model(run, tmp_path):
     assert_close(read(tmp_path / "looped")[1], read(tmp_path / "scanned")[1], atol=2e-3)
 
 
+def test_it_clips_in_one_pass(run):
+    options = "--accumulate", 1, "--clip-norm", 1
+    output = run(*options, "--one-pass")
+    assert re.search(r"updates 9 leaves early.*with one backward pass", output)
+    before, after = losses(output)
+    assert after < before / 2
+
+
 def test_3_bytes_learn_and_a_run_resumes_with_more_in_host_memory(run, tmp_path):
     options = "--storage", "3-bytes", "--accumulate", 1, "--checkpoint", tmp_path / "run"
     before, _ = losses(run(*options, "--offload", "state", "--stop-at", 3))

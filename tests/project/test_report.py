@@ -127,6 +127,12 @@ def test_the_sweep_hands_each_config_to_the_gpu_backend(monkeypatch):
     assert "the defaults" in page.render(EMPTY | {page.SWEEP: {"8 bytes": result}})
 
 
+@pytest.mark.skipif(not HAS_GPU_KERNEL, reason="this JAX has no GPU kernel")
+def test_the_sweep_tries_other_numbers_of_strips():
+    result = measured(page.SWEEP, "Muon, wide")
+    assert list(result["runs"]) == ["optax_ext", "strips=1", "strips=3", "strips=4"]
+
+
 @pytest.mark.parametrize(
     ("path", "error"),
     [

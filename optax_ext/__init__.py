@@ -1,11 +1,12 @@
 """Fused Adam, AdamW, AMSGrad, Adadelta and Muon as Optax gradient transformations."""
 
 from optax_ext import interop, states
+from optax_ext._src.inputs.by_path import by_path
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.optimizers.fuse.api import fuse
 from optax_ext._src.optimizers.muon.api import muon
 from optax_ext._src.optimizers.muon.matrices import Matrix
-from optax_ext._src.optimizers.muon.matrices_of.api import matrices_of
+from optax_ext._src.optimizers.muon.matrices_of.api import explain_matrices, matrices_of
 from optax_ext._src.optimizers.rules.factories import (
     adadelta,
     adam,
@@ -31,9 +32,11 @@ __all__ = [
     "adadelta",
     "adam",
     "adamw",
+    "by_path",
     "clip_in_one_pass",
     "dynamic_loss_scale",
     "explain",
+    "explain_matrices",
     "fuse",
     "get_masters",
     "interop",

@@ -1,6 +1,7 @@
 """From the state of one JAX transformation to that of another."""
 
 import dataclasses
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +13,7 @@ from optax_ext._src.state.masters import read_masters, stored_masters, with_mast
 from optax_ext.interop._chains import carry_over, entries, is_optax, warn_of_lost
 from optax_ext.interop._history import History, Run, check_same_entries
 from optax_ext.interop._optax import check_not_adamax, read_optax, write_optax
-from optax_ext.interop._own import Fresh, read
+from optax_ext.interop._own import Fresh, decay_rates, read
 from optax_ext.interop._reshaping import (
     cropped,
     fields_to_seed,
@@ -20,6 +21,7 @@ from optax_ext.interop._reshaping import (
     placed_as_before,
     where_the_state_is,
 )
+from optax_ext.interop._switching import Slots, into_muon, leaving_muon, out_of_muon, with_maximum
 from pallas_kernels.tasks.memory import in_device_memory
 from pallas_kernels.tasks.placing import placed_like
 
@@ -48,8 +50,10 @@ def _continued(
     params: PyTree,
     *,
     is_foreign: bool = False,
-    same_leaves: bool = True,
+    adapt: Callable[[Run, Slots], Run] | None = None,
 ) -> PyTree:
+    """With `adapt`, the leaves, their shapes and their algorithms may change."""
+    same_leaves = adapt is None
     state = without_codes(in_device_memory(state))
     blank = without_codes(fresh.state)
     # An Optax optimizer that both chains have is copied, whatever else trains its leaves.
@@ -62,29 +66,19 @@ def _continued(
         check_not_adamax({k: theirs[k] for k in taken}, hyper, refuses=is_foreign)
 
     run = theirs | own
-    wanted = [*fresh.optimizers, *(read_optax(blank, shared).keys() & weights)]
+    wanted = {k: list(x.moments) for k, x in read_optax(blank, shared).items() if k in weights}
+    wanted |= {name: fresh.slots(name) for name in fresh.optimizers}
     if same_leaves or (run and run.keys().isdisjoint(weights)):
         check_same_entries("The run", run, wanted, "Pass the parameters that it trained.")
     warn_of_lost(run.keys() - wanted)
     run = {name: run[name] for name in wanted if name in run}
-    if not same_leaves:
-        seeded = fields_to_seed(state)
+    if adapt:
+        run, seeded = adapt(run, wanted), fields_to_seed(state)
         run = {name: _with_fresh_rows(x, weights[name], seeded) for name, x in run.items()}
     target = write_optax(without_codes(fresh.filled(run)), run, params, shared)
     target = carry_over(state, target, run, params, same_leaves=same_leaves)
     target = with_masters(target, params, _masters(state, params))
     return jax.tree.map(placed_like, with_codes_like(target, fresh.state), fresh.state)
-
-
-def _with_maximum(history: History, slots: list[str], *, like_optax: bool) -> History:
-    """The history with or without AMSGrad's maximum, as the slots need it."""
-    moments = {slot: x for slot, x in history.moments.items() if slot != "nu_max" or slot in slots}
-    if "nu_max" not in slots or "nu" not in moments or "nu_max" in moments:
-        return dataclasses.replace(history, moments=moments)
-    like_optax = history.like_optax if moments["mu"].dtype.kind == "c" else like_optax
-    return dataclasses.replace(
-        history, moments=moments | {"nu_max": moments["nu"]}, like_optax=like_optax
-    )
 
 
 def convert(
@@ -101,6 +95,9 @@ def convert(
     momentum, and after 30 steps with the leaf's largest `nu`. Each array stays on its devices and
     in its memory. Either side may be wrapped in `accumulate` or `fuse`, or be plain Optax.
 
+    A leaf that goes from Adam to Muon, or back, keeps its momentum. Adam's `nu` is then estimated
+    from that, so that the first steps are about as long as those of the other leaves.
+
     Args:
         state: The state of `old_tx`.
         old_tx: The transformation that the run has used.
@@ -108,11 +105,20 @@ def convert(
         params: The parameters of `new_tx`, as they are at this point of the run.
     """
     fresh = Fresh(new_tx, where_the_state_is(params, state), needs_own=False)
+
+    def adapt(run: Run, slots: Slots) -> Run:
+        run = into_muon(run, slots)
+        if leaving := leaving_muon(run, slots):
+            old, new = (decay_rates(tx, params) for tx in (old_tx, new_tx))
+            run = out_of_muon(run, leaving, old=old, new=new)
+        for name, history in run.items():
+            own = fresh.optimizers.get(name)
+            like_optax = own is None or own.options.rule.couples_complex_parts
+            run[name] = with_maximum(history, slots[name], like_optax=like_optax)
+        return run
+
     run = read(state, old_tx, params, needs_own=False)
-    for name in run.keys() & fresh.optimizers.keys():
-        like_optax = fresh.optimizers[name].options.rule.couples_complex_parts
-        run[name] = _with_maximum(run[name], fresh.slots(name), like_optax=like_optax)
-    return placed_as_before(_continued(state, run, fresh, params, same_leaves=False), state)
+    return placed_as_before(_continued(state, run, fresh, params, adapt=adapt), state)
 
 
 def from_optax(state: PyTree, tx: optax.GradientTransformation, params: PyTree) -> PyTree:

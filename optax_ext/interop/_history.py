@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 from optax_ext._src.inputs.trees import Leaf, Name
 
 SAME_ALGORITHM = "Use the same algorithm and amsgrad on both sides."
+MUONS_SLOTS = ["mu"]
 MOST_HARMLESS_STEPS = 30  # Up to this count, a fresh leaf's steps stay under 1.5 times the rate.
 
 
@@ -30,19 +31,25 @@ class History:
 Run = dict[Name, History]
 
 
-def check_same_entries(
-    what: str, found: Iterable[object], expected: Collection[object], remedy: str
+def check_complete(
+    what: str, *, missing: Collection[object], extra: Collection[object], remedy: str
 ) -> None:
-    found = set(found)
-    missing = [str(name) for name in expected if name not in found]
-    extra = sorted(str(name) for name in found.difference(expected))
     findings = [
-        f"{verb} {', '.join(names)}"
+        f"{verb} {', '.join(map(str, names))}"
         for verb, names in (("lacks", missing), ("has the extra", extra))
         if names
     ]
     if findings:
         raise ValueError(f"{what} {' and '.join(findings)}. {remedy}")
+
+
+def check_same_entries(
+    what: str, found: Iterable[object], expected: Collection[object], remedy: str
+) -> None:
+    found = set(found)
+    missing = [name for name in expected if name not in found]
+    extra = sorted(map(str, found.difference(expected)))
+    check_complete(what, missing=missing, extra=extra, remedy=remedy)
 
 
 def check_shape(what: str, found: tuple[int, ...], expected: tuple[int, ...], remedy: str) -> None:

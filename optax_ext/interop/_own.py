@@ -1,5 +1,7 @@
 """Reads a run out of this library's states and writes one in, wherever they lie in a chain."""
 
+from collections.abc import Mapping
+
 import jax
 import jax.numpy as jnp
 import optax
@@ -10,7 +12,9 @@ from optax_ext._src.engine import recode
 from optax_ext._src.formats.storage import Storage
 from optax_ext._src.formats.weight import MASTER
 from optax_ext._src.inputs.boxes import unwrapped
+from optax_ext._src.inputs.checks import Number
 from optax_ext._src.inputs.trees import Name, PyTree, Tree, float_leaves
+from optax_ext._src.optimizers.muon.momentum import MatrixOptimizer
 from optax_ext._src.optimizers.rules.optimizer import RuleOptimizer
 from optax_ext._src.optimizers.rules.state import (
     Clock,
@@ -21,7 +25,7 @@ from optax_ext._src.optimizers.rules.state import (
     unpack,
 )
 from optax_ext._src.state.fit import check_leaf
-from optax_ext._src.state.search import State, find, replace
+from optax_ext._src.state.search import MasterKeeper, State, find, replace
 from optax_ext.interop._history import History, Run, check_continues, check_one_count
 from optax_ext.interop._reshaping import has_grown
 from optax_ext.states import RuleState
@@ -141,3 +145,17 @@ def read(
                 like_optax=options.rule.couples_complex_parts,
             )
     return run
+
+
+def decay_rates(tx: optax.GradientTransformation, params: PyTree) -> dict[Name, dict[str, float]]:
+    """Those of each leaf that our Adam or our Muon trains. Muon's momentum counts as `b1`."""
+    rates = {}
+    for part in filter(None, initialise(MasterKeeper, tx.init, params)[1]):
+        own: Mapping[str, Number] = {}
+        if isinstance(part.owner, RuleOptimizer):
+            own = part.owner.hyper
+        elif isinstance(part.owner, MatrixOptimizer):
+            own = {"b1": part.owner.momentum}
+        known = {name: float(own[name]) for name in ("b1", "b2") if name in own}
+        rates.update(dict.fromkeys(float_leaves(part.params), known))
+    return rates

@@ -1,5 +1,6 @@
 """From the `state_dict()` of Paddle's Adam, AdamW and Adadelta."""
 
+import collections
 import math
 import re
 from collections.abc import Mapping
@@ -41,6 +42,16 @@ def _updates(leaf: Name, powers: Mapping[str, np.ndarray], hyper: Mapping[str, N
     return round(exponents[0]) - 1
 
 
+def _one_name_each(naming: Naming) -> dict[Name, str | int]:
+    for leaf in filter(naming.is_stack, naming.foreign):
+        raise TypeError(f"names has a list for {leaf}, which only from_torch takes. Pass one name.")
+    foreign = {leaf: name for leaf, (name,) in naming.foreign.items()}
+    for name, uses in collections.Counter(foreign.values()).items():
+        if uses > 1:
+            raise ValueError(f"names gives {name} to {uses} leaves. Give each its own.")
+    return foreign
+
+
 def from_paddle(
     state_dict: StateDict,
     tx: optax.GradientTransformation,
@@ -63,19 +74,20 @@ def from_paddle(
     """
     fresh = Fresh(tx, params)
     naming = Naming(params, fresh.optimizers, names, transposed)
+    foreign = _one_name_each(naming)
     entries = dict(state_dict)
     masters, scheduler = entries.pop("master_weights", {}), entries.pop("LR_Scheduler", {})
     # Paddle numbers each key, and each master's name within it, only to make them unique.
     saved = {re.sub(r"_fp32_master_\d+|_\d+$", "", key): x for key, x in entries.items()}
     keys = {}
-    for leaf, name in naming.foreign.items():
+    for leaf, name in foreign.items():
         rule = fresh.optimizers[leaf].options.rule
         wanted = [*fresh.slots(leaf), *rule.decay_rates * rule.corrects_bias]
         keys[leaf] = {slot: f"{name}_{_ENTRIES[slot]}" for slot in wanted}
     remedy = "Map each leaf to its Paddle name with names=, and use the same algorithm and amsgrad."
     expected = [key for own in keys.values() for key in own.values()]
     check_same_entries(
-        "The Paddle state", [*saved, *(masters.keys() - naming.foreign.values())], expected, remedy
+        "The Paddle state", [*saved, *(masters.keys() - foreign.values())], expected, remedy
     )
 
     powers: dict[Name, dict[str, np.ndarray]] = {
@@ -96,7 +108,7 @@ def from_paddle(
         run[leaf] = History(moments, updates.get(leaf, steps), steps, tallies=logs)
     exact = {
         leaf: naming.inward(leaf, f"master_weights[{name!r}]", masters[name])
-        for leaf, name in naming.foreign.items()
+        for leaf, name in foreign.items()
         if name in masters
     }
     return with_masters(carry_over(None, fresh.filled(run), run), params, exact)

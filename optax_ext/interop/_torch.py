@@ -1,18 +1,19 @@
-"""From and to the `state_dict()` of PyTorch's Adam, AdamW and Adadelta, and from Muon's."""
+"""From and to the `state_dict()` of PyTorch's Adam, AdamW, Adadelta and Muon."""
 
-import copy
-import dataclasses
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 
-from optax_ext._src.inputs.trees import Name, PyTree, float_leaves
+from optax_ext._src.inputs.trees import Leaf, Name, PyTree, float_leaves
 from optax_ext._src.optimizers.fuse.state import with_codes_like, without_codes
+from optax_ext._src.state.masters import with_masters
 from optax_ext.interop._chains import carry_over
 from optax_ext.interop._history import (
+    MUONS_SLOTS,
     SAME_ALGORITHM,
     History,
     Run,
@@ -22,6 +23,12 @@ from optax_ext.interop._history import (
 from optax_ext.interop._naming import Names, Naming, StateDict, Transposed, to_numpy
 from optax_ext.interop._optax import read_optax, write_optax
 from optax_ext.interop._own import Fresh, read
+from optax_ext.interop._torch_dicts import (
+    Parameter,
+    in_the_form_of,
+    locate,
+)
+from pallas_kernels.tasks.memory import in_device_memory
 from pallas_kernels.tasks.placing import placed_like
 
 _ENTRIES = {
@@ -31,69 +38,80 @@ _ENTRIES = {
     "e_g": "square_avg",
     "e_x": "acc_delta",
 }
+_STEP, _MASTER = "step", "master_param"
 
 
-def _locate(state_dict: StateDict, naming: Naming) -> dict[Name, tuple[int | str, StateDict]]:
-    """Each leaf's key in the state, and its group. A distributed checkpoint's keys are names."""
-    if not {"state", "param_groups"} <= state_dict.keys():
-        raise ValueError('The dict lacks "state" or "param_groups". Pass optimizer.state_dict().')
-    by_key, by_name = {}, {}
-    for group in state_dict["param_groups"]:
-        # RAdam's state has the same entries as Adam's. Only its options differ.
-        if {"betas", "foreach"} <= group.keys() and "amsgrad" not in group:
-            raise ValueError(
-                "The state_dict is that of RAdam or another variant, whose steps Adam does not "
-                "continue. Pass one of Adam, AdamW or Adadelta, or start afresh."
-            )
-        for key, name in zip(
-            group["params"], group.get("param_names", group["params"]), strict=True
-        ):
-            by_key[str(key)] = by_name[str(name)] = key, group
-    # A parameter may be named by digits, so only an integer is sure to mean an index.
-    places = {
-        leaf: (by_name if name in by_name else by_key).get(str(name))
-        for leaf, name in naming.foreign.items()
+def _entry(parameter: Parameter, slot: str) -> str:
+    return "momentum_buffer" if parameter.is_of_muon else _ENTRIES[slot]
+
+
+def _updates(parameter: Parameter) -> int:
+    """Fused optimizers keep the count in the group. Muon has none."""
+    if not parameter.entries:
+        return 0
+    return int(to_numpy(parameter.entries.get(_STEP, parameter.group.get(_STEP, 0))).item())
+
+
+def _moments(
+    leaf: Name, parameter: Parameter, naming: Naming, slots: Sequence[str]
+) -> dict[str, np.ndarray]:
+    if not parameter.entries:
+        return {slot: naming.zeros(leaf) for slot in slots}
+    keys = {slot: _entry(parameter, slot) for slot in slots}
+    needs_step = not parameter.is_of_muon and _STEP not in parameter.group
+    found = parameter.entries.keys() - {_MASTER, None if needs_step else _STEP}
+    expected = [*keys.values(), *[_STEP] * needs_step]
+    check_same_entries(f"{parameter}, for {leaf},", found, expected, SAME_ALGORITHM)
+    return {
+        slot: naming.inward(leaf, f"{parameter}[{key!r}]", parameter.entries[key])
+        for slot, key in keys.items()
     }
-    claimed = [place[0] for place in places.values() if place]
-    stateful = set(map(str, state_dict["state"]))
-    # A frozen parameter has no state, and needs no leaf.
-    extra = [k for k, (key, _) in by_name.items() if key not in claimed and str(key) in stateful]
-    found = [naming.foreign[leaf] for leaf, place in places.items() if place]
-    remedy = "Map each leaf to its PyTorch name or index with names=."
-    check_same_entries("The PyTorch optimizer", [*found, *extra], naming.foreign.values(), remedy)
-    if len(set(claimed)) < len(claimed):
-        raise ValueError("names gives one parameter to two leaves. Give each its own.")
-    return {leaf: place for leaf, place in places.items() if place}
 
 
-def _is_of_muon(state_dict: StateDict) -> bool:
-    return any("ns_steps" in group for group in state_dict.get("param_groups", ()))
-
-
-def _read(state_dict: StateDict, naming: Naming, slots: Mapping[Name, Sequence[str]]) -> Run:
-    is_muon = _is_of_muon(state_dict)
-    keys = {"mu": "momentum_buffer"} if is_muon else _ENTRIES
-    places = _locate(state_dict, naming)
-    saved = {str(index): entries for index, entries in state_dict["state"].items()}
-    if extra := saved.keys() - {str(index) for index, _ in places.values()}:
+def _history(
+    leaf: Name, layers: Sequence[Parameter], naming: Naming, slots: Sequence[str], *, steps: int
+) -> History:
+    each = [_moments(leaf, x, naming, slots) for x in layers]
+    moments = {slot: naming.stacked(leaf, [own[slot] for own in each]) for slot in slots}
+    counts = {_updates(x): x for x in layers if _updates(x)}
+    if len(counts) > 1:
+        found = " and ".join(f"{x} has had {count} updates" for count, x in counts.items())
         raise ValueError(
-            f"The state has the extra indices [{', '.join(sorted(extra))}], which are in no group."
+            f"{found}, but the stack {leaf} has one count. Keep these layers as leaves of their "
+            "own, with per_leaf_count=True, or set their steps alike in the dict."
         )
-    updates = {index: int(to_numpy(entries.get("step", 0))) for index, entries in saved.items()}
-    steps, run = max(updates.values(), default=0), {}
-    for leaf, (index, _) in places.items():
-        what = f"state[{index}]"
-        if entries := saved.get(str(index)):
-            expected = [keys[slot] for slot in slots[leaf]] + ([] if is_muon else ["step"])
-            check_same_entries(f"{what}, for {leaf},", entries, expected, SAME_ALGORITHM)
-            moments = {
-                slot: naming.inward(leaf, f"{what}[{keys[slot]!r}]", entries[keys[slot]])
-                for slot in slots[leaf]
-            }
-        else:  # PyTorch makes a parameter's state when it first has a gradient.
-            moments = {slot: naming.zeros(leaf) for slot in slots[leaf]}
-        run[leaf] = History(moments, updates.get(str(index), 0), steps)
-    return run
+    return History(moments, steps if layers[0].is_of_muon else max(counts, default=0), steps)
+
+
+def _master(leaf: Name, layers: Sequence[Parameter], naming: Naming, weight: Leaf) -> np.ndarray:
+    """Transformer Engine keeps a float32 one, or only the 16 bits that bfloat16 lacks."""
+    masters = []
+    for parameter, own in zip(layers, naming.outward(leaf, weight), strict=True):
+        master = to_numpy((parameter.entries or {}).get(_MASTER, own))
+        if master.dtype == np.int16 and master.shape == own.shape:
+            upper = own.astype(jnp.bfloat16).astype(np.float32).view(np.int32)
+            master = (upper + master).view(np.float32)
+        masters.append(naming.inward(leaf, f"{parameter}[{_MASTER!r}]", master).astype(np.float32))
+    return naming.stacked(leaf, masters)
+
+
+def _as_list(state_dict: StateDict | Sequence[StateDict]) -> list[StateDict]:
+    return list(state_dict) if isinstance(state_dict, Sequence) else [state_dict]
+
+
+def _beside(own: Mapping[Name, object], state: PyTree) -> Run:
+    """Muon's momenta, and the moments of Optax's optimizers unless one of ours has some."""
+    run = read_optax(without_codes(in_device_memory(state)))
+    return {name: x for name, x in run.items() if not own or list(x.moments) == MUONS_SLOTS}
+
+
+def _located(
+    state_dicts: Sequence[StateDict], naming: Naming, slots: Mapping[Name, Sequence[str]]
+) -> dict[Name, list[Parameter]]:
+    if not slots:
+        raise ValueError("tx has no Adam, Adadelta or Muon. Pass the optimizer of the PyTorch run.")
+    matrices = {name for name, own in slots.items() if list(own) == MUONS_SLOTS}
+    return locate(state_dicts, naming, matrices)
 
 
 def from_torch(
@@ -107,79 +125,104 @@ def from_torch(
     """The state of `tx` that continues a PyTorch run. Hyperparameters come from `tx` alone.
 
     Args:
-        state_dict: The PyTorch optimizer's `state_dict()`, with tensors or NumPy arrays. For
-            `muon`, pass a list of Muon's and of that of the other leaves' optimizer. PyTorch's
-            Muon counts no steps, so its schedule continues at the other's count.
+        state_dict: The PyTorch optimizer's `state_dict()`, or what `torch.distributed.checkpoint`
+            gives for it, with tensors or NumPy arrays. For several optimizers, such as Muon and
+            AdamW, pass a list. PyTorch's Muon counts no steps, so it takes the others' count.
         tx: The transformation to continue with.
         params: The parameters, as they are at this point of the run.
         names: From a leaf's name, such as "dense/kernel", to the parameter's index in the
             PyTorch optimizer, or to its name if that was built from `named_parameters()`.
             A leaf that is left out has its own name, with dots for slashes. A tuple of keys,
-            such as `("dense", "kernel")`, names a leaf too.
+            such as `("dense", "kernel")`, names a leaf too. A list of parameters is stacked along
+            the leaf's first axis.
         transposed: The leaves whose axes PyTorch has in reverse. Or a dict from a leaf's name to
-            the `axes` for which the leaf is `np.transpose(tensor, axes)`.
+            the `axes` for which the leaf is `np.transpose(tensor, axes)`. In a stack, these are the
+            axes of one layer.
     """
-    given = [state_dict] if isinstance(state_dict, Mapping) else list(state_dict)
-    by_kind = {_is_of_muon(x): x for x in given}
-    if len(by_kind) < len(given):
-        raise ValueError("Pass one state_dict, or one of Muon and one of another optimizer.")
-    fresh = Fresh(tx, params, needs_own=True not in by_kind)
-    blank = read_optax(without_codes(fresh.state))
-    matrices = {name: ["mu"] for name, x in blank.items() if list(x.moments) == ["mu"]}
-    rest = {name: fresh.slots(name) for name in fresh.optimizers}
-    runs: dict[bool, Run] = {}
-    for is_muon, slots in ((True, matrices), (False, rest)):
-        if is_muon in by_kind:
-            runs[is_muon] = _read(by_kind[is_muon], Naming(params, slots, names, transposed), slots)
-        elif slots:
-            warnings.warn(
-                f"{min(slots)} and the leaves like it start fresh. To continue them, pass a list "
-                "of the state_dicts of Muon and of the other optimizer.",
-                stacklevel=2,
-            )
-    run = runs.get(False, {})
-    steps = max((x.steps for x in run.values()), default=0)
-    momenta = {
-        name: dataclasses.replace(x, updates=steps, steps=steps)
-        for name, x in runs.get(True, {}).items()
+    fresh, weights = Fresh(tx, params, needs_own=False), float_leaves(params)
+    beside = _beside(fresh.optimizers, fresh.state)
+    slots = {name: list(x.moments) for name, x in beside.items()}
+    slots |= {name: fresh.slots(name) for name in fresh.optimizers}
+    naming = Naming(params, sorted(slots), names, transposed)
+    places = _located(_as_list(state_dict), naming, slots)
+    if left_out := slots.keys() - places.keys():
+        warnings.warn(
+            f"{min(left_out)} and the leaves like it start fresh. To continue them, pass a list of "
+            "the state_dicts of Muon and of the other optimizer.",
+            stacklevel=2,
+        )
+    steps = max((_updates(x) for layers in places.values() for x in layers), default=0)
+    run = {leaf: _history(leaf, x, naming, slots[leaf], steps=steps) for leaf, x in places.items()}
+    masters = {
+        leaf: _master(leaf, layers, naming, weights[leaf])
+        for leaf, layers in places.items()
+        if any(_MASTER in (x.entries or ()) for x in layers)
     }
     state = carry_over(None, fresh.filled(run), run)
-    if not momenta:
-        return state
-    state = with_codes_like(write_optax(without_codes(state), momenta, params, ()), state)
-    return jax.tree.map(placed_like, state, fresh.state)
+    if rest := {name: x for name, x in run.items() if name in beside}:
+        state = with_codes_like(write_optax(without_codes(state), rest, params, ()), state)
+    return jax.tree.map(placed_like, with_masters(state, params, masters), fresh.state)
+
+
+def _slots_in(parameter: Parameter) -> list[str]:
+    if parameter.is_of_muon:
+        return MUONS_SLOTS
+    if "rho" in parameter.group:
+        return ["e_g", "e_x"]
+    return ["mu", "nu", "nu_max"] if parameter.group.get("amsgrad") else ["mu", "nu"]
+
+
+def _handed_over(
+    leaf: Name, layers: Sequence[Parameter], naming: Naming, history: History, weight: Leaf
+) -> Iterator[tuple[Parameter, dict[str, np.ndarray]]]:
+    """Each layer's entries."""
+    moments = {slot: naming.outward(leaf, x) for slot, x in history.moments.items()}
+    for number, parameter in enumerate(layers):
+        check_continues(leaf, history, weight, _slots_in(parameter), like_optax=False)
+        arrays = {_entry(parameter, slot): x[number] for slot, x in moments.items()}
+        if _STEP not in parameter.group and not parameter.is_of_muon:
+            arrays[_STEP] = np.array(history.updates, np.float32)
+        yield parameter, arrays
 
 
 def to_torch(
     state: PyTree,
     tx: optax.GradientTransformation,
     params: PyTree,
-    template: StateDict,
+    template: StateDict | Sequence[StateDict],
     *,
     names: Names = None,
     transposed: Transposed = (),
     as_tensor: Callable[[np.ndarray], object] = np.asarray,
-) -> dict[str, PyTree]:
+) -> PyTree:
     """The `state_dict` with which a PyTorch optimizer continues the run of `tx`.
 
     Args:
         state: The state of `tx`.
         tx: The transformation.
         params: The parameters.
-        template: The `state_dict()` of the receiving optimizer, which supplies the groups.
+        template: The `state_dict()` of the receiving optimizer, which supplies the groups and
+            the form. For a list of them, as for Muon and AdamW, it returns a list.
         names: As for `from_torch`.
         transposed: As for `from_torch`.
         as_tensor: Applied to each NumPy array. `load_state_dict` needs `torch.from_numpy`.
     """
-    run, weights = read(state, tx, params), float_leaves(params)
+    run, weights = read(state, tx, params, needs_own=False), float_leaves(params)
+    run = _beside(run, state) | run
     naming = Naming(params, run, names, transposed)
-    saved = {}
-    for leaf, (index, group) in _locate(template, naming).items():
-        history = run[leaf]
-        slots = ["e_g", "e_x"] if "rho" in group else ["mu", "nu"]
-        slots += ["nu_max"] if group.get("amsgrad") else []
-        check_continues(leaf, history, weights[leaf], slots, like_optax=False)
-        arrays = {_ENTRIES[slot]: naming.outward(leaf, x) for slot, x in history.moments.items()}
-        arrays["step"] = np.array(history.updates, np.float32)
-        saved[index] = {entry: as_tensor(x) for entry, x in arrays.items()}
-    return {"state": saved, "param_groups": copy.deepcopy(template["param_groups"])}
+    templates = _as_list(template)
+    slots = {name: list(x.moments) for name, x in run.items()}
+    places = _located(templates, naming, slots)
+    if left_out := run.keys() - places.keys():
+        warnings.warn(
+            f"The state of {min(left_out)} and the leaves like it is left out. To hand it over, "
+            "pass a list of the templates of Muon and of the other optimizer.",
+            stacklevel=2,
+        )
+    saved: list[dict[PyTree, PyTree]] = [{} for _ in templates]
+    for leaf, layers in places.items():
+        for parameter, arrays in _handed_over(leaf, layers, naming, run[leaf], weights[leaf]):
+            saved[parameter.source][parameter.key] = {k: as_tensor(x) for k, x in arrays.items()}
+    steps = max(history.steps for history in run.values())
+    dicts = [in_the_form_of(x, own, steps=steps) for x, own in zip(templates, saved, strict=True)]
+    return dicts if isinstance(template, Sequence) else dicts[0]

@@ -130,6 +130,7 @@ class Draw(NamedTuple):
             setting.gradients == "products" and setting.layout not in ("scanned", "unscanned"),
             # Optax cannot keep a sum of its own in host memory.
             setting.on_host and recipe.has_any("MultiSteps"),
+            setting.on_host and is_update and recipe.has_any("ema"),
             # JAX refuses a scan over an axis that an explicit mesh splits.
             (setting.layout, setting.across) == ("axis 1", "explicit"),
         )

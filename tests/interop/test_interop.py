@@ -3,7 +3,6 @@
 import collections
 import copy
 import functools
-import os
 
 import jax
 import jax.numpy as jnp
@@ -21,11 +20,6 @@ from tests.optimizers.test_trajectories import DATA, EXACT
 pytestmark = pytest.mark.every_version
 SHAPES = {"kernel": (64, 65), "bias": (3,)}
 STEPS = [random_tree(SHAPES, seed=seed, scale=1 / seed) for seed in range(1, 7)]
-
-
-@pytest.fixture
-def torch():
-    return __import__("torch") if os.environ.get("REQUIRE_TORCH") else pytest.importorskip("torch")
 
 
 def test_radams_state_is_not_taken_for_adams(torch):

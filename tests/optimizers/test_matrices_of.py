@@ -10,7 +10,7 @@ from jax.experimental import pallas
 
 import optax_ext
 from benchmarks.models import LAYOUTS_OF_7B, LLAMAS
-from optax_ext import Matrix, matrices_of
+from optax_ext import Matrix, by_path, explain_matrices, matrices_of
 from optax_ext._src.optimizers.muon.matrices import matrix_axes
 from tests.helpers import random_tree
 from tests.optimizers.marked_models import MODELS, ROWS
@@ -70,6 +70,13 @@ READABLE = {
     "in a branch": (lambda x, w: lax.cond(x[0, 0] > 0, lambda: x @ w, lambda: x), PLAIN),
     "in shard_map": (on_each_device, PLAIN),
     "before a custom_vjp": (lambda x, w: opaque(x @ w), PLAIN),
+    "behind a custom_vjp": (lambda x, w: x @ opaque(w).T, TRANSPOSED),
+    "in a while loop": (
+        lambda x, w: lax.while_loop(lambda x: x[0, 0] > 0, lambda x: x @ w, x),
+        PLAIN,
+    ),
+    "pruned by a sort": (lambda x, w: x @ (w * (w > jnp.sort(w.ravel())[9])), PLAIN),
+    "kept orthogonal": (lambda x, w: x @ w + jnp.sum((w @ w.T) ** 2), PLAIN),
     "unused": (lambda x, w: x, False),
     "added": (lambda x, w: x + w[:6], False),
     "indexed": (lambda x, w: x @ w + w[jnp.arange(6)], False),
@@ -95,7 +102,6 @@ def test_the_middle_layers_of_a_scan_are_hidden():
 @pytest.mark.parametrize(
     ("layer", "cause"),
     [
-        (lambda x, w: x @ opaque(w), "passes through custom_vjp"),
         (in_a_kernel, "passes through pallas"),
         (lambda x, w: x @ jnp.sort(w), "passes through sort"),
         (lambda x, w: x @ w @ w.T, r"used both as Matrix\(inputs=0, outputs=1\) and as"),
@@ -108,9 +114,12 @@ def test_the_middle_layers_of_a_scan_are_hidden():
 def test_what_it_cannot_read_is_named_and_the_remedy_works(layer, cause):
     with pytest.raises(ValueError, match=rf"\['w'\]: .*{cause}") as error:
         matrices_of(around(layer), PARAMS)
-    given = eval(re.search("given=(.*)", str(error.value))[1], {"jax": jax, "optax_ext": optax_ext})
+    given = eval(re.search("given=(.*)", str(error.value))[1], {"optax_ext": optax_ext})
     marks = matrices_of(around(layer), PARAMS, given=given)
-    assert marks == {"first": False, "w": Matrix(), "last": False}
+    assert matrix_axes(marks, PARAMS) == matrix_axes(marks | {"w": PLAIN}, PARAMS)
+    assert marks["first"] is marks["last"] is False
+    report = explain_matrices(around(layer), PARAMS)
+    assert re.search(rf"\nw +\(8, 8\) +unknown +.*{cause}", str(report))
 
 
 def test_given_marks_stand_and_are_checked():
@@ -144,3 +153,29 @@ def test_shapes_are_enough_and_the_loss_is_traced_once(model, mark):
     assert jax.tree.leaves(marks).count(mark) == 7 == sum(map(bool, jax.tree.leaves(marks)))
     assert len(calls) == 1
     assert len(jax.live_arrays()) <= before
+
+
+def test_the_report_gives_each_weight_its_mark_and_the_reason():
+    def loss(params, tokens):
+        x = params["embedding"][tokens] + ROWS @ params["first"]
+        query, key, value = jnp.split(x @ params["layers"][0]["qkv"] + params["bias"], 3, axis=1)
+        x = jax.nn.softmax(query @ key.T) @ value @ params["layers"][0]["router"]
+        halves = jnp.split((x @ params["rotated"]).reshape(6, 2, 4), 2, axis=2)
+        return jnp.sum(jnp.dstack(halves[::-1]).reshape(6, 8) @ params["last"])
+
+    layer = {"qkv": (8, 24), "router": (8, 8)}
+    shapes = {"embedding": (9, 8), "first": (5, 8), "bias": (1, 24), "rotated": (8, 8)}
+    params = random_tree(shapes | {"last": (8, 2)}) | {"layers": [random_tree(layer)]}
+    arguments, given = (loss, params, jnp.arange(6)), by_path({"*/router": False})
+    report = explain_matrices(*arguments, given=given)
+    assert {x.name: x.reason for x in report.leaves} == {
+        "bias": "no product uses it as a matrix",
+        "embedding": "indexed, as an embedding is",
+        "first": "the first layer",
+        "last": "the last layer",
+        "layers/0/qkv": "a hidden layer whose result is split at once: try sections",
+        "layers/0/router": "given",
+        "rotated": "a hidden layer",
+    }
+    assert [x.mark for x in report.leaves] == jax.tree.leaves(matrices_of(*arguments, given=given))
+    assert str(report).startswith("Muon takes 2 of 7 weights, with 256 of 472 parameters\n")

@@ -48,7 +48,7 @@ def by_the_formula(gradients):
     for grads in map(np.float64, gradients):
         squares = (grads**2).sum((1, 2))[::-1]
         forecast = np.sqrt(np.cumsum(squares) / np.cumsum(shares))
-        yield grads * np.minimum(1, 1 / forecast)[::-1, None, None]
+        yield grads / np.maximum(1, forecast)[::-1, None, None]
         shares = 0.9 * shares + 0.1 * squares / squares.sum()
 
 
@@ -234,3 +234,12 @@ def test_convert_goes_in_and_out_and_keeps_the_shares():
 def test_bad_arguments(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         clip_in_one_pass(*arguments)
+
+
+def test_its_updates_have_the_dtype_that_optaxs_cond_expects():
+    inner = optax.chain(optax_ext.adam(0.1), optax.identity())
+    tx = optax.apply_if_finite(optax_ext.clip_in_one_pass(inner, 1.0), 3)
+    params = jnp.ones(4, "bfloat16")
+    updates, _ = jax.jit(tx.update)(params, tx.init(params), params)
+    assert updates.dtype == params.dtype
+    assert_close(updates, np.full(4, -0.1), atol=0.004)

@@ -29,13 +29,14 @@ class Foreign(Wrapper):
         call = Call(tx=self.tx, grads=grads, state=state, params=params, extra=extra)
         # Its gradients may be unlike the parameters, as for optax.lookahead.
         leaves = plan_leaves(grads if params is None else None, params, template=grads)
-        leaves = leaves.with_wide_updates()
         one = jnp.ones((), scalar_dtype(plan.dtype for plan in leaves.plans.values()))
         inner = TracedStep(call, factor=one)
-        gate = Gate(leaves, inner, aims_at_weights=True)
 
         def finish(verdict: Verdict) -> Finished:
             step = verdict.step
+            is_scaled = verdict.overflowed is not None or extra.get("grad_scale") is not None
+            own = leaves.with_wide_updates() if is_scaled else leaves
+            gate = Gate(own, inner, aims_at_weights=True)
             is_open = jnp.asarray(True if step.enabled is None else step.enabled)
             finished = gate.run(is_open, grads, factor=step.prepared(one))
             state = with_windows_given_up(finished.state, extra, is_dropped=verdict.is_skipped)

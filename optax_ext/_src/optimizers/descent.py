@@ -76,7 +76,13 @@ class Descent:
                 return used
             return np.array(used, float) if used else None
 
-        scales = values_of("lr_scale", self.lr_scale)
+        scales = {i: 1 if x is None else x for i, x in values_of("lr_scale", self.lr_scale).items()}
+        decayed = values_of(self.mask_name, self.mask)
+        for position in (i for i, x in decayed.items() if x is None):
+            raise TypeError(
+                f"{self.mask_name} at {tree.paths[position]} is None. Give each leaf True or "
+                "False. With by_path, pass one of them as the default."
+            )
         arrays = {
             i: checks.factors(f"lr_scale at {tree.paths[i]}", x, np.shape(tree.leaves[i]))
             for i, x in scales.items()
@@ -87,6 +93,6 @@ class Descent:
             rate=self.rate_at(count),
             decay=None if decay is None else _value_at(count, "weight_decay", decay),
             lr_scale=per_leaf("lr_scale", scales | dict.fromkeys(arrays, 1)),
-            mask=per_leaf(self.mask_name, values_of(self.mask_name, self.mask)),
+            mask=per_leaf(self.mask_name, decayed),
             lr_arrays=arrays,
         )

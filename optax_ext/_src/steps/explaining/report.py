@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from optax_ext._src.inputs.tables import table
 from optax_ext._src.steps.value_and_step.plan import Timing
 
 
@@ -16,11 +17,6 @@ class LeafReport(NamedTuple):
     backend: str
     state_bytes: int
     reason: str
-
-
-def _table(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in rows]
 
 
 def _names(paths: Sequence[str]) -> str:
@@ -55,7 +51,7 @@ class Report:
         counts = collections.Counter(x.backend for x in self.leaves)
         backends = ", ".join(f"{count} {backend}" for backend, count in counts.items())
         total = f"{size:,} parameters, {state:,} bytes of state ({state / max(size, 1):.2f} each)"
-        return [f"{total}; leaves: {backends or 'none'}", *_table(rows)]
+        return [f"{total}; leaves: {backends or 'none'}", *table(rows)]
 
     def _early_updates(self) -> list[str]:
         groups = collections.defaultdict(list)
@@ -71,7 +67,7 @@ class Report:
             f"value_and_step updates {early} leaves early and saves {self.saved_bytes:,} bytes, "
             f"with {passes}"
         )
-        return ["", summary, *_table(rows)]
+        return ["", summary, *table(rows)]
 
     def _memory(self) -> list[str]:
         groups = collections.defaultdict(list)
@@ -82,7 +78,7 @@ class Report:
             f"The parameters and the state take {self.device_bytes:,} bytes on the device and "
             f"{self.host_bytes:,} on the host"
         )
-        return ["", summary, *_table(rows)]
+        return ["", summary, *table(rows)]
 
     def __repr__(self) -> str:
         early = self._early_updates() if self.timings else []

@@ -1,25 +1,24 @@
 """Where JAX's operations put the axes of their operands."""
 
 from collections.abc import Container, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-from optax_ext._src.optimizers.muon.matrices_of.values import Sources
+from optax_ext._src.optimizers.muon.matrices_of.values import Roles, Shape, Sources
 from pallas_kernels.tracing.graph import HANDS_ON
-
-Shape = tuple[int, ...]
 
 ONE_BY_ONE = HANDS_ON | {"device_put", "optimization_barrier", "layout_constraint"}
 """Each result is the operand at its position."""
 ARITHMETIC = frozenset(
     """
-    abs add add_any and atan2 ceil clamp cos div eq erf exp exp2 expm1 floor ge gt integer_pow
-    is_finite le log log1p logistic lt max min mul ne neg not or pow psum psum_invariant
-    reduce_precision rem round rsqrt select_n sign sin sqrt square sub tanh
+    abs add add_any and asinh atan atan2 cbrt ceil clamp cos cosh div eq erf erfc exp exp2 expm1
+    floor ge gt integer_pow is_finite le log log1p logistic lt max min mul ne neg nextafter not or
+    pow psum psum_invariant reduce_precision rem round rsqrt select_n shift_left
+    shift_right_arithmetic shift_right_logical sign sin sinh sqrt square sub tan tanh xor
     """.split()  # noqa: SIM905
 )
 JOINS = frozenset({"concatenate", "stack", "pad", "dynamic_update_slice"})
 SELECTS = frozenset({"slice", "dynamic_slice", "split", "unstack", "gather"})
-_REDUCES = frozenset(f"reduce_{name}" for name in ("sum", "max", "min", "prod", "and", "or"))
+REDUCES = frozenset(f"reduce_{name}" for name in ("sum", "max", "min", "prod", "and", "or"))
 _IN_PLACE = frozenset({"concatenate", "pad", "dynamic_update_slice", "rev", "tile"})
 
 
@@ -87,21 +86,9 @@ def sources_of(name: str, params: Mapping[str, Any], old: Shape, new: Shape) -> 
             return [() if new[axis] == 1 < side else (axis,) for axis, side in enumerate(old)]
         case "gather":
             return _gathered(params, old, new)
-    if name in _REDUCES:
+    if name in REDUCES:
         return without(params["axes"], len(old))
     return without((), len(old)) if name in _IN_PLACE else None
-
-
-class Roles(NamedTuple):
-    """What the axes of one operand are to a product."""
-
-    contracted: tuple[int, ...]
-    batch: tuple[int, ...]
-    sources: Sources
-
-    @property
-    def free(self) -> tuple[int, ...]:
-        return tuple(axis for axes in self.sources for axis in axes if axis not in self.batch)
 
 
 def _of_dot(numbers: Any, ranks: list[int], groups: tuple[int, ...] = ()) -> list[Roles]:

@@ -14,7 +14,8 @@ from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_inexact
 
 EXAMPLE = (
     "Let them be found from the model: muon(2e-2, matrices=optax_ext.matrices_of(loss_fn, params, "
-    "batch), others=optax_ext.adamw(3e-4)). Or mark each leaf with an optax_ext.Matrix or False."
+    "batch), others=optax_ext.adamw(3e-4)). Or mark them by name: "
+    'matrices=optax_ext.by_path({"layers/*/kernel": optax_ext.Matrix()}).'
 )
 
 

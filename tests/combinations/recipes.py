@@ -79,11 +79,12 @@ def _found_marks(params):
     def loss(weights):
         params, first, last = weights
         layers = (x for x in jax.tree.leaves(params) if x.ndim > 1)
-        results = ((first * jnp.ones((*x.shape[:-2], 1, x.shape[-2]))) @ x for x in layers)
+        hidden = jnp.ones(2) @ first
+        results = ((hidden * jnp.ones((*x.shape[:-2], 1, x.shape[-2]))) @ x for x in layers)
         return [x.sum() * jnp.ones(2) @ last for x in results]
 
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, "float32"), params)
-    return optax_ext.matrices_of(loss, (shapes, np.ones((), "float32"), np.ones(2, "float32")))[0]
+    return optax_ext.matrices_of(loss, (shapes, np.ones(2, "float32"), np.ones(2, "float32")))[0]
 
 
 def _muon_with_found_marks(learning_rate, **options):
@@ -291,6 +292,7 @@ class Recipe:
         # Optax's float32 rate would widen only one branch of the `cond`.
         widens = self.optimizer == "direction" and self.is_injected and self.dtype != "float32"
         clipped = {x for i, x in enumerate(names) if "one pass" in names[i + 1 :]}
+        checked = {x for i, x in enumerate(names) if "apply_if_finite" in names[i + 1 :]}
         refused = (
             # Optax's clip would count the frozen gradients, and the loss scale.
             bool(clipped & {"masked", "frozen part", "loss scale"}),
@@ -298,6 +300,8 @@ class Recipe:
             self.has_lr_scale and self.optimizer not in TAKE_LR_SCALE,
             "fuse" in names and (keepers > 1 or "master_weights" in options),
             "apply_if_finite" in names and widens,
+            # The same holds for unscaled float16 gradients, which we hand on in float32.
+            "loss scale" in checked and self.dtype == "float16",
             sum(name in WINDOWS for name in names) > 1,  # Four calls would make only one step.
             names.count("loss scale") > 1,
             "sometimes 1" in names and self.has_any(*WINDOWS),  # It could miss every window's end.

@@ -236,9 +236,10 @@ def test_bad_arguments(arguments, message):
         clip_in_one_pass(*arguments)
 
 
-def test_its_updates_have_the_dtype_that_optaxs_cond_expects():
+@pytest.mark.parametrize("wrap", [optax_ext.clip_in_one_pass, optax_ext.dynamic_loss_scale])
+def test_a_wrappers_updates_have_the_dtype_that_optaxs_cond_expects(wrap):
     inner = optax.chain(optax_ext.adam(0.1), optax.identity())
-    tx = optax.apply_if_finite(optax_ext.clip_in_one_pass(inner, 1.0), 3)
+    tx = optax.apply_if_finite(wrap(inner, 1.0), 3)
     params = jnp.ones(4, "bfloat16")
     updates, _ = jax.jit(tx.update)(params, tx.init(params), params)
     assert updates.dtype == params.dtype

@@ -75,10 +75,11 @@ class Leaves:
         return jnp.full_like(like, -0.0, plan.update_dtype if plan.dtype.itemsize > 1 else None)
 
     def with_wide_updates(self) -> "Leaves":
-        """For gradients that are unscaled in float32 before a wrapped transformation sees them."""
-        plans = {
+        """For gradients that are unscaled, whose updates can fall below the range of float16."""
+        plans = self.plans | {
             position: dataclasses.replace(plan, update_dtype=widened(plan.update_dtype))
             for position, plan in self.plans.items()
+            if plan.update_dtype == jnp.float16
         }
         return dataclasses.replace(self, plans=plans)
 

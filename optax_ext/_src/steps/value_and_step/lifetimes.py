@@ -1,6 +1,7 @@
 """How long the backward pass holds gradients that no scan stacks, as in a Python loop of layers."""
 
 import collections
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
@@ -83,13 +84,23 @@ class Lifetimes:
         saved, passing = max(ordinary - early, 0), max(sum(self.passing_bytes.values()), 1)
         return {source: own * saved // passing for source, own in self.passing_bytes.items()}
 
+    def _tiniest(self, most_bytes: float) -> set[Node]:
+        """The smallest gradients, as many as fit in these bytes together."""
+        by_size = sorted(self._sources, key=nbytes)
+        totals = itertools.accumulate(map(nbytes, by_size))
+        return {x for x, total in zip(by_size, totals, strict=True) if total < most_bytes}
+
     def groups(self) -> list[list[Node]]:
-        """The gradients in the order in which they appear, with small ones together."""
+        """The gradients in the order in which they appear, with small ones together.
+
+        The tiniest, such as those of norms, wait for each other, or each would cost a launch.
+        """
         least = _total(self._sources) / _MOST_GROUPS
+        tiniest = self._tiniest(least / 4)
         groups: list[list[Node]] = [[]]
-        for source in self._sources:
+        for source in (x for x in self._sources if x not in tiniest):
             last = groups[-1]
             if last and self.end(last[-1]) != self.end(source) and _total(last) >= least:
                 groups.append([])
             groups[-1].append(source)
-        return groups
+        return [*groups, [x for x in self._sources if x in tiniest]]

@@ -177,6 +177,12 @@ def test_low_rank_and_zeros_stay_bounded(dtype, options):
     assert not result[-1].any()
 
 
+def test_strips_keep_the_accuracy_of_float16(on_cpu):
+    matrix = with_spectrum((1280, 640), np.logspace(0, -6, 640))
+    exact, found = (direction(matrix, compute_dtype=dtype) for dtype in ("float32", "float16"))
+    assert np.linalg.norm(found - exact) < 0.0125 * np.linalg.norm(exact)
+
+
 def test_polar_express_converges_and_a_table_gives_each_step_its_own_numbers():
     matrix = with_spectrum((96, 32), np.logspace(0, -2, 32))
     result = direction(matrix, compute_dtype="float32", ns_steps=9, ns_coeffs="polar_express")

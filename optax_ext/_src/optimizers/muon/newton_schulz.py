@@ -74,20 +74,22 @@ def _product(left: jax.Array, right: jax.Array, *, axes: tuple[int, int]) -> jax
     )
 
 
-@functools.partial(jax.jit, static_argnames=("axis", "strips"))
-def _symmetric(left: jax.Array, right: jax.Array, *, axis: int, strips: int) -> jax.Array:
-    """A product over this axis of both, whose result is known to be symmetric.
+@functools.partial(jax.jit, static_argnames=("axes", "strips"))
+def _symmetric(
+    left: jax.Array, right: jax.Array, *, axes: tuple[int, int], strips: int
+) -> jax.Array:
+    """A product whose result is known to be symmetric.
 
-    Each strip of its rows is computed from the diagonal on, and mirrored below the diagonal.
+    Each strip of its columns is computed down to the diagonal, and mirrored below it.
     """
-    kept = 1 - axis
-    height = left.shape[kept] // strips
     if strips == 1:
-        return _product(left, right, axes=(axis, axis))
-    first, later = jnp.split(left, [height], kept)
-    strip = _product(first, right, axes=(axis, axis))
-    corner = _symmetric(later, jnp.split(right, [height], kept)[1], axis=axis, strips=strips - 1)
-    return jnp.block([[strip], [strip[:, height:].T, corner]])
+        return _product(left, right, axes=axes)
+    rows, columns = (1 - axis for axis in axes)
+    start = left.shape[rows] * (strips - 1) // strips
+    earlier, last = jnp.split(right, [start], columns)
+    strip = _product(left, last, axes=axes)
+    corner = _symmetric(jnp.split(left, [start], rows)[0], earlier, axes=axes, strips=strips - 1)
+    return jnp.hstack([jnp.vstack([corner, strip[:start].T]), strip])
 
 
 def _run(x: jax.Array, steps: Sequence[Polynomial], *, strips: int) -> jax.Array:
@@ -100,9 +102,13 @@ def _run(x: jax.Array, steps: Sequence[Polynomial], *, strips: int) -> jax.Array
     long_axis = int(x.shape[0] <= x.shape[1])
 
     def product(left: jax.Array, right: jax.Array) -> jax.Array:
-        return _symmetric(left.astype(x.dtype), right.astype(x.dtype), axis=1, strips=strips)
+        return _symmetric(left.astype(x.dtype), right.astype(x.dtype), axes=(1, 0), strips=strips)
 
-    gram = _symmetric(x, x, axis=long_axis, strips=strips)
+    def by_rows(left: jax.Array, right: jax.Array) -> jax.Array:
+        """In 16 bits the factors do not quite commute, and this triangle halves the final error."""
+        return product(right.T, left.T).T if x.dtype.itemsize == 2 else product(left, right)
+
+    gram = _symmetric(x, x, axes=(long_axis, long_axis), strips=strips)
     identity = jnp.eye(len(gram), dtype=gram.dtype)
     diagonal = jnp.ones((), gram.dtype)
     rest = None
@@ -111,7 +117,7 @@ def _run(x: jax.Array, steps: Sequence[Polynomial], *, strips: int) -> jax.Array
         centred = gram - mean * identity
         factor = a + b * mean + c * mean**2
         term = (b + 2 * c * mean) * centred + c * product(centred, centred)
-        rest = term if rest is None else factor * rest + product(term, rest) + diagonal * term
+        rest = term if rest is None else factor * rest + by_rows(term, rest) + diagonal * term
         diagonal *= factor
         if number < len(steps):
             half = factor * gram + mean * term + product(term, centred)

@@ -24,6 +24,9 @@ from pallas_kernels.tasks.memory import (
 from pallas_kernels.tasks.sharding import Placement, is_stack, on_shards
 from pallas_kernels.tasks.task import Arrays
 
+_MOST_IN_A_COUNTER = 256
+"""Elements. Most counters are scalars, but the shares of `clip_in_one_pass` are a vector."""
+
 
 def as_array(param: Leaf) -> jax.Array:
     return jnp.zeros_like(param) if isinstance(param, jax.ShapeDtypeStruct) else jnp.asarray(param)
@@ -87,7 +90,7 @@ def near(params: PyTree, state: PyTree) -> PyTree:
     tree = Tree.of(params)
 
     def place(x: Leaf, owner: int | None) -> Leaf:
-        if mesh and is_concrete(x) and not x.committed and not x.ndim:
+        if mesh and is_concrete(x) and not x.committed and x.size <= _MOST_IN_A_COUNTER:
             x = jax.device_put(x, jax.NamedSharding(mesh, jax.P()))
         if owner is None or not jnp.ndim(x):
             return x

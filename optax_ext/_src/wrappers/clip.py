@@ -71,8 +71,8 @@ def clip_in_one_pass(
         >>> import jax.numpy as jnp, optax, optax_ext
         >>> tx, params = optax_ext.clip_in_one_pass(optax.sgd(1.0), 1.0), jnp.zeros(2)
         >>> params, state = optax_ext.step(tx, jnp.array([3.0, 4.0]), tx.init(params), params)
-        >>> print(params.round(2))
-        [-0.6 -0.8]
+        >>> print(f"{params[0]:.2f} {params[1]:.2f}")
+        -0.60 -0.80
     """
     if max_norm is None:
         raise TypeError("max_norm is None. To go without a clip, use tx by itself.")

@@ -16,7 +16,7 @@ from optax_ext._src.engine.guards import SHARES, Squares
 from optax_ext._src.engine.job import Job
 from optax_ext._src.engine.scalars import StepScalars
 from optax_ext._src.steps.value_and_step.shares import Shares
-from optax_ext._src.steps.value_and_step.uses import Batch, Stage, values_of
+from optax_ext._src.steps.value_and_step.uses import BackwardStage, Batch, values_of
 from pallas_kernels.tasks.task import Arrays, add
 from pallas_kernels.tracing.graph import Graph, Node, Operation
 
@@ -35,7 +35,7 @@ def _zero(node: Node) -> jax.Array:
 
 
 class _Clip:
-    def __init__(self, batch: Batch, stages: Sequence[Stage]) -> None:
+    def __init__(self, batch: Batch, stages: Sequence[BackwardStage]) -> None:
         self.batch = batch
         self.sum_nodes: dict[str, Node] = {name: batch.results[0][name] for name in Squares._fields}
         self.terms: list[Arrays] = []
@@ -55,7 +55,9 @@ class _Clip:
 class Forecasts:
     """Those of all clips in a step. With none, a job gets the scalars that it was traced with."""
 
-    def __init__(self, graph: Graph, batches: Sequence[Batch], stages: Sequence[Stage]) -> None:
+    def __init__(
+        self, graph: Graph, batches: Sequence[Batch], stages: Sequence[BackwardStage]
+    ) -> None:
         self._graph = graph
         self._clips = [_Clip(batch, stages) for batch in batches]
         self._results = set(jax.tree.leaves([batch.results for batch in batches]))

@@ -11,7 +11,7 @@ from optax_ext._src.engine.layering import Layering
 from optax_ext._src.formats.storage import is_scale
 from optax_ext._src.steps.value_and_step.lifetimes import Lifetimes, nbytes
 from optax_ext._src.steps.value_and_step.training_graph import TrainingGraph
-from optax_ext._src.steps.value_and_step.uses import Batch, Stage, Use, source_of
+from optax_ext._src.steps.value_and_step.uses import BackwardStage, Batch, Use, source_of
 from optax_ext._src.steps.value_and_step.view import from_scan, into_scan
 from pallas_kernels.running import primitive
 from pallas_kernels.tasks.memory import is_on_host
@@ -137,13 +137,15 @@ class EarlyPlan:
         waits = not makers.isdisjoint(self.prerequisites(self._uses_of(early)))
         return waits or _REPEATS_EFFECTS in self._reasons.values()
 
-    def _stages(self, in_scans: Mapping[Operation | None, list[Node]]) -> list[Stage]:
+    def _stages(self, in_scans: Mapping[Operation | None, list[Node]]) -> list[BackwardStage]:
         groups = list(in_scans.values())
         if self.forecast or self._early(stacked=False):
             groups += self._lifetimes.groups()
         groups = sorted(filter(None, groups), key=lambda group: self._lifetimes.end(group[-1]))
         return [
-            Stage(self._uses_of(group), group[0].maker if self._is_stacked(group[0]) else None)
+            BackwardStage(
+                self._uses_of(group), group[0].maker if self._is_stacked(group[0]) else None
+            )
             for group in groups
         ]
 

@@ -70,7 +70,7 @@ def by_batch(uses: Iterable[Use]) -> dict[Batch, list[Use]]:
     return groups
 
 
-class Stage(NamedTuple):
+class BackwardStage(NamedTuple):
     """The jobs of gradients that appear together: in each round of a scan, or else at one time."""
 
     uses: list[Use]

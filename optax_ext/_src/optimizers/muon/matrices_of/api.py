@@ -11,7 +11,7 @@ from optax_ext._src.optimizers.muon.matrices import Matrix, matrix_axes
 from optax_ext._src.optimizers.muon.matrices_of import reader
 from optax_ext._src.optimizers.muon.matrices_of.judgement import Judgement, judge
 from optax_ext._src.optimizers.muon.matrices_of.report import MatrixReport, WeightReport
-from optax_ext._src.optimizers.muon.matrices_of.uses import Record
+from optax_ext._src.optimizers.muon.matrices_of.uses import Findings
 from pallas_kernels.tasks.memory import in_device_memory
 from pallas_kernels.tracing.jaxprs import MOVED
 
@@ -21,7 +21,7 @@ _LAYOUTS = (
 )
 
 
-def _read(loss_fn: Callable[..., PyTree], tree: Tree, args: tuple[object, ...]) -> Record:
+def _read(loss_fn: Callable[..., PyTree], tree: Tree, args: tuple[object, ...]) -> Findings:
     """Arrays are traced, and any other leaf reaches the loss as it is."""
     others, structure = jax.tree.flatten(args)
     leaves = [*tree.leaves, *others]
@@ -41,14 +41,14 @@ def _read(loss_fn: Callable[..., PyTree], tree: Tree, args: tuple[object, ...]) 
         reader.trained(k, x.shape) if k in weights else reader.untrained(("argument", k), x)
         for k, x in arrays.items()
     ]
-    record = Record()
+    findings = Findings()
     try:
-        reader.Reader(record).read(function, inputs)
+        reader.Reader(findings).read(function, inputs)
     except MOVED:
         reason = f"the traces of JAX {jax.__version__} cannot be read"
-        record = Record()
-        record.unread = {weight: reason for weight, shape in weights.items() if len(shape) > 1}
-    return record
+        findings = Findings()
+        findings.unread = {weight: reason for weight, shape in weights.items() if len(shape) > 1}
+    return findings
 
 
 def _judgements(
@@ -60,9 +60,9 @@ def _judgements(
     tree = Tree.of(params)
     marks = tree.option("given", given, params)
     matrix_axes(tree.build(marks), params, name="given")
-    record = _read(loss_fn, tree, args)
+    findings = _read(loss_fn, tree, args)
     return {
-        position: judge(record, position, leaf) if mark is None else Judgement(mark, "given")
+        position: judge(findings, position, leaf) if mark is None else Judgement(mark, "given")
         for position, (leaf, mark) in enumerate(zip(tree.leaves, marks, strict=True))
         if leaf is not None
     }

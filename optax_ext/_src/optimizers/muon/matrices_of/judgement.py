@@ -8,7 +8,7 @@ import numpy as np
 
 from optax_ext._src.inputs.trees import Leaf, is_inexact
 from optax_ext._src.optimizers.muon.matrices import Matrix
-from optax_ext._src.optimizers.muon.matrices_of.uses import Record, Use
+from optax_ext._src.optimizers.muon.matrices_of.uses import Findings, MatrixUse
 from optax_ext._src.optimizers.muon.matrices_of.values import Origins
 
 _NO_MATRIX = "no product uses it as a matrix"
@@ -26,7 +26,7 @@ def _as_written(axes: Origins) -> int | tuple[int, ...]:
     return axes[0] if len(axes) == 1 else axes
 
 
-def _marks(uses: Sequence[Use], leaf: Leaf, *, stacks_in_doubt: bool) -> list[Matrix]:
+def _marks(uses: Sequence[MatrixUse], leaf: Leaf, *, stacks_in_doubt: bool) -> list[Matrix]:
     """Those that differ in more than axes of length 1."""
     marks = {}
     for use in uses:
@@ -37,7 +37,7 @@ def _marks(uses: Sequence[Use], leaf: Leaf, *, stacks_in_doubt: bool) -> list[Ma
     return list(marks.values())
 
 
-def _of_hidden(uses: Sequence[Use], leaf: Leaf) -> Judgement:
+def _of_hidden(uses: Sequence[MatrixUse], leaf: Leaf) -> Judgement:
     stacked = _marks(uses, leaf, stacks_in_doubt=True)
     joined = _marks(uses, leaf, stacks_in_doubt=False)
     if not stacked:
@@ -54,15 +54,15 @@ def _of_hidden(uses: Sequence[Use], leaf: Leaf) -> Judgement:
     return Judgement(stacked[0], "a hidden layer")
 
 
-def judge(record: Record, weight: int, leaf: Leaf) -> Judgement:
+def judge(findings: Findings, weight: int, leaf: Leaf) -> Judgement:
     if not is_inexact(leaf) or jnp.iscomplexobj(leaf):
         return Judgement(False, "it holds no real floats")
-    if weight in record.indexed:
+    if weight in findings.indexed:
         return Judgement(False, "indexed, as an embedding is")
-    uses = record.uses_of(weight)
+    uses = findings.uses_of(weight)
     if hidden := [use for use in uses if use.is_hidden]:
         return _of_hidden(hidden, leaf)
-    if weight in record.unread:
-        return Judgement(None, record.unread[weight])
+    if weight in findings.unread:
+        return Judgement(None, findings.unread[weight])
     ends = dict.fromkeys("the first layer" if use.is_first else "the last layer" for use in uses)
     return Judgement(False, " and ".join(ends) or _NO_MATRIX)

@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Hashable, Sequence
 
 from optax_ext._src.optimizers.muon.matrices_of import groups
-from optax_ext._src.optimizers.muon.matrices_of.uses import Record, Sides, Use, follow
+from optax_ext._src.optimizers.muon.matrices_of.uses import Findings, MatrixUse, Sides, follow
 from optax_ext._src.optimizers.muon.matrices_of.values import (
     EXAMPLES,
     FEATURES,
@@ -102,8 +102,8 @@ def _is_trained_factor(value: Value) -> bool:
 
 
 class Products:
-    def __init__(self, record: Record) -> None:
-        self._record = record
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
         self._frozen: set[Hashable] = set()
         """The arrays that have turned out to be frozen factors."""
 
@@ -115,7 +115,7 @@ class Products:
             return result._replace(labels=self._candidates(kernel, data, shape))
         result = self._layer(kernel, data, shape, has_groups=False)
         for track in kernel.value.weights:
-            for use in result.uses & set(self._record.uses_of(track.owner)):
+            for use in result.uses & set(self._findings.uses_of(track.owner)):
                 use.outputs = track.long(use.outputs)[-1:] or use.outputs
         return result
 
@@ -151,12 +151,12 @@ class Products:
         is_first = not data.value.has_passed_a_layer and not is_learned
         kept = (x for x in data.value.labels if isinstance(x.owner, groups.Group))
         labels = {*moved(kept, data.roles.sources, shape), _kinds_of_axes(weight, shape)}
-        uses: set[Use] = set()
+        uses: set[MatrixUse] = set()
         fresh: set[Track] = set()
         for track in weight.value.weights or [Track.whole(None, weight.value.shape)]:
             found = []
             if track.owner is not None:
-                found = self._record.add(track, Sides.of(weight), is_first=is_first)
+                found = self._findings.add(track, Sides.of(weight), is_first=is_first)
             own = found if isinstance(track.owner, int) else []
             uses.update(found)
             for use in found:
@@ -203,7 +203,7 @@ class Products:
                 self._frozen |= weight.value.untrained
                 follow(label.owner.data.uses)
                 for track in weight.value.weights:
-                    follow(self._record.add(track, Sides.of(weight), is_first=False))
+                    follow(self._findings.add(track, Sides.of(weight), is_first=False))
 
 
 def _kinds_of_axes(weight: Operand, shape: Shape) -> Track:
@@ -214,7 +214,7 @@ def _kinds_of_axes(weight: Operand, shape: Shape) -> Track:
 
 
 def _tie_groups(
-    uses: Sequence[Use], track: Track, weight: Operand, data: Operand, shape: Shape
+    uses: Sequence[MatrixUse], track: Track, weight: Operand, data: Operand, shape: Shape
 ) -> list[Track]:
     """Lines the weight's axes up with the data's groups. Returns the labels of its own groups."""
     labels = list(groups.of_result(track, weight, shape))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from optax_ext._src.optimizers.muon.matrices_of import arithmetic, groups, moves
 from optax_ext._src.optimizers.muon.matrices_of.products import Products
-from optax_ext._src.optimizers.muon.matrices_of.uses import Record, Sides, follow
+from optax_ext._src.optimizers.muon.matrices_of.uses import Findings, Sides, follow
 from optax_ext._src.optimizers.muon.matrices_of.values import (
     Operand,
     Roles,
@@ -71,9 +71,9 @@ def _see_cut(operand: Value, sources: Sources, shape: Shape) -> None:
 
 
 class Reader:
-    def __init__(self, record: Record) -> None:
-        self._record = record
-        self._products = Products(record)
+    def __init__(self, findings: Findings) -> None:
+        self._findings = findings
+        self._products = Products(findings)
 
     def read(self, function: Jaxpr, inputs: Sequence[Value]) -> list[Value]:
         return jaxprs.interpret(function, inputs, constant=_constant, apply=self._apply)
@@ -177,8 +177,8 @@ class Reader:
         tables = [x for x in matrices if not x.moved(sources, shape).may_be_matrix]
         if not tables:
             return table.moved(sources, shape)._replace(uses=whole.uses, has_passed_a_layer=True)
-        uses = [use for track in tables for use in self._record.add(track, sides, is_first=True)]
-        self._record.indexed.update(x.owner for x in tables if isinstance(x.owner, int))
+        uses = [use for track in tables for use in self._findings.add(track, sides, is_first=True)]
+        self._findings.indexed.update(x.owner for x in tables if isinstance(x.owner, int))
         return whole._replace(uses=whole.uses.union(uses), has_passed_a_layer=True)
 
     def _unreadable(self, name: str, inputs: list[Value], shapes: list[Shape]) -> list[Value]:
@@ -187,7 +187,7 @@ class Reader:
         matrices = [track for track in weights if track.may_be_matrix]
         for track in matrices:
             reason = f"it passes through {name.removesuffix('_call')}, which cannot be read"
-            self._record.lose(track, reason)
+            self._findings.lose(track, reason)
         result = computed_from(inputs, ())
         if matrices:
             follow(result.uses)

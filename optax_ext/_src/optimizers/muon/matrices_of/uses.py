@@ -11,7 +11,7 @@ from optax_ext._src.optimizers.muon.matrices_of.values import Factors, Operand, 
 
 
 @dataclasses.dataclass(eq=False)
-class Use:
+class MatrixUse:
     """One product in which a weight is a matrix."""
 
     inputs: Origins
@@ -56,7 +56,7 @@ class Use:
         return tuple(sorted(inputs or [max(self.inputs)])), tuple(sorted(outputs))
 
 
-def follow(uses: Iterable[Use]) -> None:
+def follow(uses: Iterable[MatrixUse]) -> None:
     for use in uses:
         use.is_followed = True
 
@@ -82,16 +82,16 @@ def _weights_in(track: Track) -> Iterator[int]:
                 yield from _weights_in(own)
 
 
-class Record:
+class Findings:
     """All that is found out about the trained weights, by their positions."""
 
     def __init__(self) -> None:
-        self._uses: dict[int, list[Use]] = collections.defaultdict(list)
+        self._uses: dict[int, list[MatrixUse]] = collections.defaultdict(list)
         self.indexed: set[int] = set()
         self.unread: dict[int, str] = {}
         """Why a weight could not be followed all the way."""
 
-    def uses_of(self, weight: int) -> list[Use]:
+    def uses_of(self, weight: int) -> list[MatrixUse]:
         """A product among weights, as for a norm, counts only if the weight meets no data."""
         uses = [use for use in self._uses[weight] if not use.is_withdrawn]
         return [use for use in uses if use.has_data] or uses
@@ -101,7 +101,7 @@ class Record:
             _withdraw(track.owner)
         self.unread |= dict.fromkeys(_weights_in(track), reason)
 
-    def add(self, track: Track, sides: Sides, *, is_first: bool) -> list[Use]:
+    def add(self, track: Track, sides: Sides, *, is_first: bool) -> list[MatrixUse]:
         """Records a use of the array that the track lies in. Returns those that give the result."""
         inputs, outputs = track.along(sides.inputs), track.along(sides.outputs)
         if not inputs or not outputs or len(track.sides) < 2:
@@ -113,18 +113,18 @@ class Record:
             return []
         if isinstance(track.owner, Factors):
             return self._add_factors(track.owner, Sides(inputs, outputs), is_first=is_first)
-        use = Use(inputs, outputs, is_first=is_first)
+        use = MatrixUse(inputs, outputs, is_first=is_first)
         self._uses[track.owner].append(use)
         return [use]
 
-    def _add_factors(self, factors: Factors, sides: Sides, *, is_first: bool) -> list[Use]:
+    def _add_factors(self, factors: Factors, sides: Sides, *, is_first: bool) -> list[MatrixUse]:
         """As if the data went through one factor, and then through the other."""
 
         def own(operand: Operand, places: Sequence[int]) -> list[int]:
             axes = (axis for place in places for axis in operand.roles.sources[place])
             return [axis for axis in axes if axis in operand.roles.free]
 
-        def add(operand: Operand, sides: Sides, *, is_first: bool) -> list[Use]:
+        def add(operand: Operand, sides: Sides, *, is_first: bool) -> list[MatrixUse]:
             tracks = operand.value.weights
             return [use for track in tracks for use in self.add(track, sides, is_first=is_first)]
 

@@ -26,7 +26,7 @@ def _with_weights(tx):
 def _with_learnt_shares(tx):
     def init(params):
         state = tx.init(params)
-        return state._replace(shares=state.shares.at[:2].set(jnp.array([0.25, 0.75])))
+        return state._replace(shares=state.shares + np.pad(np.float32([0.25, 0.75]), (0, 254)))
 
     return optax.GradientTransformation(init, tx.update)
 

@@ -68,6 +68,17 @@ def test_masters_and_codes_carry_over_inside_wrappers():
         assert_identical((own.total, own.micro_step), (before.total, before.micro_step))
 
 
+def test_a_state_in_host_memory_stays_there(on_cpu):
+    device = jax.NamedSharding(jax.sharding.Mesh(jax.devices("cpu")[:1], "x"), jax.P())
+    old, new, params = adamw(0.01), OPTIMIZERS["muon"], jax.device_put(random_tree(SHAPES), device)
+    fresh = old.init(jax.device_put(params, device.with_memory_kind("pinned_host")))
+    params, before = train(old, params, [params], state=fresh)
+    state = convert(before, old, new, params)
+    for own in (state, convert(state, new, old, params)):
+        assert {x.sharding.memory_kind for x in jax.tree.leaves(own) if x.ndim} == {"pinned_host"}
+        assert_identical(*jax.device_get((momenta(own), momenta(before))))
+
+
 def lengths(tx, state, *, steady, start, count):
     """The state after these steps, and the root mean square of each on the stack's two layers."""
     signal = random_tree(SHAPES)

@@ -79,7 +79,10 @@ class _Driver:
     owner: Transformation
 
     def _init(self, params: PyTree) -> PyTree:
-        return near(mapped(before_fetch, params), self.owner.fresh_state(in_device_memory(params)))
+        fresh = self.owner.fresh_state(in_device_memory(params))
+        state = near(mapped(before_fetch, params), fresh)
+        listener.current().note_move(fresh, to=state)
+        return state
 
     def init(self, params: PyTree) -> PyTree:
         # Only within one program can arrays in host memory be taken a part at a time.

@@ -103,6 +103,14 @@ class Listener:
     records: list[Record] = dataclasses.field(default_factory=list)
     parts: list[Part] = dataclasses.field(default_factory=list)
 
+    def note_move(self, state: PyTree, *, to: PyTree) -> None:
+        """A part is found by its state's arrays, which a wrapper may move to host memory."""
+        moved = dict(zip(map(id, jax.tree.leaves(state)), jax.tree.leaves(to), strict=True))
+        self.parts = [
+            part._replace(state=jax.tree.map(lambda x: moved.get(id(x), x), part.state))
+            for part in self.parts
+        ]
+
 
 _current = contextvars.ContextVar[Listener]("listener")
 _cache_key = jax.make_user_context(0)

@@ -79,3 +79,14 @@ def test_a_wrapper_that_only_hands_gradients_on_costs_nothing(chip, compiler):
     assert len(launches(wrapped)) == len(launches(alone))
     sizes = [x.memory_analysis().temp_size_in_bytes for x in (wrapped, alone)]
     assert sizes[0] == sizes[1]
+
+
+def test_a_sum_that_a_skip_holds_follows_the_loss_scale_within_it():
+    tx = optax.MultiSteps(optax_ext.dynamic_loss_scale(optax.sgd(1.0), 4.0), 2)
+    params = jnp.zeros(2)
+    state = tx.init(params)
+    for grad in (1.0, jnp.inf, 1.0):
+        scaled = jnp.full(2, grad) * state.inner_opt_state.loss_scale
+        params, state = optax_ext.step(tx, scaled, state, params, found_inf=jnp.isinf(grad))
+    assert state.inner_opt_state.loss_scale == 2
+    assert params.tolist() == [-1, -1]

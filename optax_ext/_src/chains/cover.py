@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from optax_ext._src.chains.listener import Record
 from optax_ext._src.engine.scalars import StepScalars
@@ -16,8 +17,9 @@ from optax_ext._src.inputs.extra import STEP_ARGUMENTS, Extra, Guards
 from optax_ext._src.inputs.row_grad import RowGrad
 from optax_ext._src.inputs.trees import Leaf, PyTree, Tree, is_array, is_inexact, is_trainable
 from optax_ext._src.state.counts import any_of
-from optax_ext._src.state.search import OwnState
+from optax_ext._src.state.search import OwnState, find, replace
 from optax_ext._src.state.windows import with_a_skip
+from optax_ext.states import LossScaleState
 from pallas_kernels.tasks.memory import in_device_memory
 
 
@@ -113,4 +115,16 @@ class Skip:
         held = jax.tree.map_with_path(
             lambda path, x: self.array(olds.get(path), x), new, is_leaf=is_left_alone
         )
-        return held if self.has_reached_ours else with_a_skip(held, self.is_skipped)
+        if not self.has_reached_ours:
+            return with_a_skip(held, self.is_skipped)
+        before = iter(find(optax.MultiStepsState, old))
+        return replace(optax.MultiStepsState, lambda x: self._rescaled(next(before), x), held)
+
+    def _rescaled(self, old: PyTree, held: PyTree) -> PyTree:
+        """A loss scale inside `optax.MultiSteps` may have fallen, while the sum is held."""
+        if not (scales := find(LossScaleState, old)):
+            return held
+        change = find(LossScaleState, held)[-1].loss_scale / scales[-1].loss_scale
+        factor = jnp.where(self.is_skipped, change, 1)
+        total = jax.tree.map(lambda x: (x * factor).astype(x.dtype), held.acc_grads)
+        return held._replace(acc_grads=total)

@@ -61,7 +61,8 @@ def _fused(factory):
 
 
 def _our_muon(learning_rate, **options):
-    return optax_ext.muon(learning_rate, matrices=has_matrices, **options)
+    matrices = optax_ext.by_path({"*bias*": False}, default=True)
+    return optax_ext.muon(learning_rate, matrices=matrices, **options)
 
 
 def _muon_with_sgd(learning_rate, **options):

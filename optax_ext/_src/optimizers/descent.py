@@ -78,9 +78,9 @@ class Descent:
 
         scales = {i: 1 if x is None else x for i, x in values_of("lr_scale", self.lr_scale).items()}
         decayed = values_of(self.mask_name, self.mask)
-        for position in (i for i, x in decayed.items() if x is None):
+        if undecided := [i for i, x in decayed.items() if x is None]:
             raise TypeError(
-                f"{self.mask_name} at {tree.paths[position]} is None. Give each leaf True or "
+                f"{self.mask_name} at {tree.paths[undecided[0]]} is None. Give each leaf True or "
                 "False. With by_path, pass one of them as the default."
             )
         arrays = {
